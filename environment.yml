@@ -1,0 +1,10 @@
+# conda env create -f environment.yml
+# The releases come from the `workbench` list in pyproject.toml, as they do for make.
+name: firstbad
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - --editable .[workbench]

@@ -1,0 +1,22 @@
+"""Find the first bad operation, decoding step and release of a compiled or exported PyTorch model."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that the command line starts without torch, pandas or matplotlib.
+_HOMES = {
+    "Reference": "firstbad.investigate.trials",
+    "cold_compile": "firstbad.investigate.compiling",
+    "plot_errors": "firstbad.report.plots",
+    "plot_heat_maps": "firstbad.report.plots",
+    "record": "firstbad.investigate.verdict",
+    "show_source": "firstbad.investigate.display",
+    "table": "firstbad.investigate.display",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'firstbad' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,96 @@
+"""firstbad envs, and firstbad lab"""
+
+import importlib.util
+import os
+import shutil
+import sys
+
+import click
+
+from firstbad import workbook
+from firstbad.errors import SetupError
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def envs(context: click.Context) -> None:
+    """List, build and remove environments."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_environments)
+
+
+@envs.command("list")
+def list_environments() -> None:
+    """Show the named environments, and any others that are built."""
+    from firstbad.sweep.environments import Catalogue, built, cache_folder
+
+    catalogue = Catalogue.load()
+    named = list(catalogue.environments.values())
+    others = [each for each in built() if each.folder not in {one.folder for one in named}]
+    rows = [("environment", "state", "sets", "requirements")]
+    for each in named + others:
+        sets = ",".join(name for name, members in catalogue.sets.items() if each.name in members)
+        rows.append((each.name, "built" if each.is_built else "not built", sets, " ".join(each.requirements)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    click.echo(f"\nCache: {cache_folder()}")
+
+
+@envs.command()
+@click.argument("names", nargs=-1, metavar="[ENV]...")
+def build(names: tuple[str, ...]) -> None:
+    """Build environments ahead of a run. By default, the default set."""
+    from firstbad.sweep.environments import resolve
+    from firstbad.sweep.install import prepare
+
+    failed = False
+    for environment in resolve(names):
+        click.echo(f"{environment.name}: ", nl=False)
+        try:
+            click.echo(prepare(environment).python)
+        except SetupError as error:
+            click.echo(error)
+            failed = True
+    sys.exit(2 if failed else 0)
+
+
+@envs.command()
+@click.argument("names", nargs=-1, metavar="[ENV]...")
+@click.option("--all", "everything", is_flag=True, help="Remove every environment, and the downloads.")
+def remove(names: tuple[str, ...], everything: bool) -> None:
+    """Remove environments from the cache."""
+    from firstbad.sweep import install
+    from firstbad.sweep.environments import resolve
+
+    if everything == bool(names):
+        raise SetupError("Name the environments to remove, or pass --all alone.")
+    if everything:
+        install.remove_all()
+        click.echo("Removed every environment, and the downloads.")
+        return
+    for environment in resolve(names):
+        if environment.python:
+            raise SetupError(f"{environment.name} is your own Python, which firstbad never alters.")
+        click.echo(f"{environment.name}: {'removed' if environment.is_built else 'was not built'}")
+        install.remove(environment.folder)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
+def lab(jupyter_options: tuple[str, ...]) -> None:
+    """Open JupyterLab, with a kernel for each built environment."""
+    from firstbad.sweep.environments import Catalogue, built, cache_folder, digest
+    from firstbad.sweep.install import prepare
+    from firstbad.sweep.kernels import write_kernel
+
+    if not importlib.util.find_spec("jupyterlab"):
+        raise SetupError("JupyterLab is not installed. Run `pip install jupyterlab`.")
+    kernels = cache_folder() / "jupyter" / digest(str(workbook.PACKAGE), str(workbook.root()))
+    shutil.rmtree(kernels, ignore_errors=True)
+    named = [each for each in Catalogue.load().environments.values() if each.is_built]
+    for environment in {each.folder: each for each in (*built(), *named)}.values():
+        write_kernel(kernels, f"firstbad-{environment.slug}", environment, prepare(environment))
+    os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(kernels), os.environ.get("JUPYTER_PATH")]))
+    as_root = ["--allow-root"] if os.geteuid() == 0 else []  # as in NVIDIA's containers
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *as_root, *jupyter_options])

@@ -1,0 +1,1 @@
+"""One importable, reversible fix for each investigated bug."""

@@ -1,0 +1,1 @@
+"""Tell a fault from rounding, and find where it enters."""

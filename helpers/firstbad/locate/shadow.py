@@ -1,0 +1,111 @@
+"""A float64 shadow of an eager run.
+
+`model.double()` fails on models that cast inside `forward`, and changes what `finfo` and dtype tests do.
+Here the model runs unchanged, and each operation is repeated on float64 copies of its inputs. The shadow
+takes eager's branches, indices, random numbers and overflows, so the two differ by rounding alone.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+aten = torch.ops.aten
+WIDER = {
+    torch.float16: torch.float64,
+    torch.bfloat16: torch.float64,
+    torch.float32: torch.float64,
+    torch.complex64: torch.complex128,
+}
+# Their results jump, so a wider input can move them by far more than rounding.
+STEPS = {
+    aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.sgn, aten.frac, aten.remainder, aten.fmod,
+    aten.floor_divide, aten.floor_, aten.ceil_, aten.round_, aten.trunc_, aten.sign_, aten.heaviside,
+}  # fmt: skip
+UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+
+
+def has_shadow(value: Any) -> bool:
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.dtype in WIDER
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_conj() or value.is_neg())
+    )
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation changes in place."""
+    schema = op._schema.arguments
+    given = {**{each.name: arg for each, arg in zip(schema, args, strict=False)}, **kwargs}
+    return tree_leaves(
+        [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
+    )
+
+
+class Shadow(TorchDispatchMode):
+    """Run a model inside `with Shadow() as shadow:`, then ask for `shadow.of(tensor)`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # One flat copy for each storage, so views and in-place writes need no care of their own.
+        self._copies = WeakIdKeyDictionary()
+
+    def of(self, value: Any) -> Any:
+        if not has_shadow(value):
+            return value
+        dtype, flat = self._copies.get(value.untyped_storage(), (None, None))
+        if dtype != value.dtype or flat.numel() * value.element_size() != value.untyped_storage().nbytes():
+            return value.detach().to(WIDER[value.dtype])  # not kept: weights would triple the memory
+        return flat.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        length = storage.nbytes() // tensor.element_size()
+        dtype, flat = self._copies.get(storage, (None, None))
+        if dtype != tensor.dtype or flat.numel() != length:
+            whole = tensor.detach().as_strided((length,), (1,), 0)
+            self._copies[storage] = tensor.dtype, whole.to(WIDER[tensor.dtype])
+        return self.of(tensor)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in UNINITIALISED:
+            return op(*args, **kwargs)
+        written = written_by(op, args, kwargs)
+        for tensor in filter(has_shadow, written):
+            self._keep(tensor)
+        wide = self._run_wide(op, args, kwargs) if all(map(has_shadow, written)) else None
+        result = op(*args, **kwargs)
+        if written:
+            for tensor in filter(has_shadow, written):
+                self._settle(tensor, None if wide is None else self.of(tensor))
+        elif wide is not None:
+            for tensor, exact in zip(tree_leaves(result), tree_leaves(wide), strict=False):
+                if has_shadow(tensor) and isinstance(exact, torch.Tensor) and exact.shape == tensor.shape:
+                    self._settle(tensor, exact)
+        return result
+
+    def _run_wide(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Attention is tagged as random for its dropout, which is off in a model that repeats itself.
+        random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name()
+        if random or op.overloadpacket in STEPS or kwargs.get("rounding_mode") or op.namespace != "aten":
+            return None  # a custom operation may have side effects, so it runs only once
+
+        def widen(value: Any) -> Any:
+            return WIDER.get(value, value) if isinstance(value, torch.dtype) else self.of(value)
+
+        try:
+            return op(*tree_map(widen, args), **tree_map(widen, kwargs))
+        except (RuntimeError, IndexError, TypeError, ValueError):
+            return None  # no float64 kernel, or the real call is about to raise the same
+
+    def _settle(self, tensor: torch.Tensor, exact: torch.Tensor | None) -> None:
+        if exact is None:
+            exact = tensor
+        elif not (tensor.sum() + exact.sum()).isfinite():
+            exact = torch.where(tensor.isfinite() & exact.isfinite(), exact, tensor)
+        if 0 not in tensor.stride() or tensor.is_contiguous():
+            self._keep(tensor).copy_(exact.detach())

@@ -1,0 +1,1 @@
+"""Models, their inputs and their caches."""

@@ -1,0 +1,98 @@
+"""Results and their JSON form. Standard library only: every kernel imports this."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from firstbad.errors import SetupError
+
+FORMAT = 1
+VERDICT_MIME = "application/vnd.firstbad.verdict+json"
+
+Outcome = Literal["wrong", "crash", "clean", "other", "skipped", "error"]
+Evidence = Literal["live", "stand-in", "recorded"]
+
+MEANINGS: dict[Outcome, str] = {
+    "wrong": "ran, and differs by more than rounding explains",
+    "crash": "the failure under study was raised",
+    "clean": "ran and agreed",
+    "other": "a different failure came first, so this says nothing about the bug",
+    "skipped": "needs hardware or a package that is absent",
+    "error": "firstbad or the set-up failed",
+}
+BUG_SHOWED = ("wrong", "crash")
+
+
+@dataclass(frozen=True)
+class Run:
+    """One notebook in one environment. The kernel fills in the verdict, and the sweep the rest."""
+
+    outcome: Outcome
+    detail: str = ""
+    evidence: Evidence | None = None  # None when nothing ran
+    fix_verified: bool | None = None
+    package: str = ""  # the one whose releases the notebook studies
+    versions: dict[str, str] = field(default_factory=dict)
+    error: float | None = None
+    rounding: float | None = None
+    fixed_error: float | None = None
+    curve_axis: str = ""
+    curve: dict[str, float | None] = field(default_factory=dict)  # None where the run raised
+    notebook: str = ""
+    title: str = ""
+    environment: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    seconds: float | None = None
+    page: str | None = None  # the rendered notebook, relative to results.json
+
+    @property
+    def release(self) -> str:
+        """The studied package and its version or, where none was imported, the environment."""
+        version = self.versions.get(self.package)
+        return f"{self.package} {version}" if version else self.environment
+
+    def to_json(self) -> dict[str, Any]:
+        return json_safe({**asdict(self), "curve": list(self.curve.items())})  # a notebook sorts its keys
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Run":
+        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+        if known.get("outcome") not in MEANINGS:
+            raise ValueError(f"{known.get('outcome')!r} is not an outcome")
+        numbers = {name: _number(known.get(name)) for name in ("error", "rounding", "fixed_error")}
+        curve = {label: _number(value) for label, value in known.get("curve", [])}
+        return cls(**{**known, **numbers, "curve": curve})
+
+
+def _number(value: float | str | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as the strings that float() reads."""
+    if isinstance(value, dict):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [json_safe(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, **content: Any) -> None:
+    text = json.dumps({"format": FORMAT, **json_safe(content)}, indent=1, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def check_format(data: dict[str, Any], path: Path) -> dict[str, Any]:
+    if data["format"] > FORMAT:
+        raise SetupError(f"{path} has format {data['format']}, from a newer firstbad. Upgrade to read it.")
+    return data
+
+
+def read_results(path: Path) -> list[Run]:
+    try:
+        data = check_format(json.loads(path.read_bytes()), path)
+        return [Run.from_json(run) for run in data["runs"]]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"{path} cannot be read as firstbad results ({error}).") from error

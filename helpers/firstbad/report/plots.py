@@ -1,0 +1,113 @@
+"""Plots of where an error sets in. Each returns a figure that shows itself in a notebook."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from firstbad.report.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION
+
+FLOOR = 1e-9  # a log axis has no zero, so exact agreement is drawn here
+LINES = [(VERMILION, "o"), (BLUE, "s"), (GREEN, "^"), (PURPLE, "D"), (ORANGE, "v"), (SKY, "P"), (GREY, "*")]
+
+
+class Plot(Figure):
+    """A figure that pyplot does not track, so it shows once and is then freed."""
+
+    def __init__(self, width: float = 7.5, height: float = 3.4) -> None:
+        super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
+
+    def png(self, dpi: int = 110) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=dpi)
+        return buffer.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.png()
+
+
+def plain(text: Any) -> str:
+    """Keep matplotlib from reading dollar signs as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def label(axes: Axes, title: str, x: str, y: str) -> None:
+    axes.set_title(plain(title), loc="left", fontsize=11, fontweight="bold", color=INK)
+    axes.set(xlabel=plain(x), ylabel=plain(y))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_errors(
+    axes: Axes, curves: Mapping[str, Mapping[Any, float | None]], joined: bool = True
+) -> None:
+    """One line for each curve, on a log axis. None is a run that raised; it is marked above the numbers."""
+    ticks = list(dict.fromkeys(x for curve in curves.values() for x in curve))
+    finite = [y for curve in curves.values() for y in curve.values() if y is not None and math.isfinite(y)]
+    top = math.ceil(math.log10(max([*finite, 1.0])))
+    bottom = round(math.log10(FLOOR))
+    gap = (top - bottom) / 8
+    heights = {"raised": 10 ** (top + gap), "NaN, inf": 10 ** (top + 2 * gap)}
+    used = set()
+    for index, (name, curve) in enumerate(curves.items()):
+        colour, marker = LINES[index % len(LINES)]
+        xs = np.array([ticks.index(x) for x in curve], dtype=float)
+        ys = np.array([np.nan if y is None else y if math.isfinite(y) else np.inf for y in curve.values()])
+        line = np.where(np.isfinite(ys), np.maximum(ys, FLOOR), np.nan)
+        style = "-" if joined else "none"
+        size = max(9 - 3.5 * index, 4.5)  # curves that coincide all stay visible
+        axes.plot(xs, line, marker=marker, linestyle=style, color=colour, markersize=size, label=plain(name))
+        for kind, picked in (("raised", np.isnan(ys)), ("NaN, inf", np.isinf(ys))):
+            if picked.any():
+                used.add(kind)
+                beside = xs[picked] + 0.1 * (index - (len(curves) - 1) / 2) * joined
+                axes.plot(beside, [heights[kind]] * picked.sum(), "X", color=colour, markersize=9)
+    axes.set_yscale("log")
+    powers = range(bottom, top + 1, max(2, (top - bottom) // 5))
+    marks = {10.0**power: "≤1e-9" if power == bottom else f"1e{power}" if power else "1" for power in powers}
+    marks |= {heights[kind]: kind for kind in used}
+    axes.set_yticks(list(marks), list(marks.values()))
+    axes.minorticks_off()
+    axes.set_ylim(FLOOR / 3, max([10.0**top, *(heights[kind] for kind in used)]) * 4)
+    every = math.ceil(len(ticks) / 20) or 1
+    axes.set_xticks(range(0, len(ticks), every), [plain(tick) for tick in ticks[::every]])
+    axes.set_xlim(-0.5, max(len(ticks), 1) - 0.5)
+    axes.grid(axis="y", color="#e6e8eb")
+    if curves:
+        columns = 4 if max(map(len, curves)) < 12 else 3
+        axes.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=columns)
+
+
+def plot_errors(curves: Mapping[str, Mapping[Any, float | None]], title: str, x: str) -> Plot:
+    """The error along `x`, for each named curve."""
+    figure = Plot(height=3.8)
+    axes = figure.subplots()
+    draw_errors(axes, curves)
+    label(axes, title, x, "largest error against float64")
+    return figure
+
+
+def plot_heat_maps(frames: Mapping[str, pd.DataFrame], x: str, y: str) -> Plot:
+    """One titled map of errors for each frame, on one scale. A missing value was never computed."""
+    rows = max(len(frame) for frame in frames.values())
+    figure = Plot(8.5, min(1.5 + 0.36 * rows, 9))
+    panels: Sequence[Axes] = list(figure.subplots(1, len(frames), sharey=True, squeeze=False)[0])
+    colours = colormaps["cividis"].with_extremes(bad="#EEF0F2")
+    for axes, (title, frame) in zip(panels, frames.items(), strict=True):
+        values = frame.to_numpy(dtype=float).clip(1e-7, 10)
+        image = axes.imshow(values, cmap=colours, norm=LogNorm(1e-7, 10), aspect="auto")
+        for row, column in np.argwhere(np.isnan(values)):
+            axes.text(column, row, "×", ha="center", va="center", color=GREY)
+        every = math.ceil(frame.shape[1] / 16)
+        axes.set_xticks(range(0, frame.shape[1], every), [plain(name) for name in frame.columns[::every]])
+        axes.set_yticks(range(len(frame)), [plain(name) for name in frame.index])
+        unreached = "  (× not reached)" if np.isnan(values).any() else ""
+        label(axes, title, x + unreached, y if axes is panels[0] else "")
+    figure.colorbar(image, ax=panels, label="largest error")
+    return figure

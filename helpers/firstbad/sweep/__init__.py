@@ -1,0 +1,1 @@
+"""Run notebooks across real releases. Never imports torch."""

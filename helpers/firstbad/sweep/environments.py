@@ -1,0 +1,152 @@
+"""What an ENV means: a name in environments.toml, a list of requirements, or somebody's Python."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import tomllib
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from firstbad import workbook
+from firstbad.errors import SetupError, unknown
+
+PYTHON = "3.11"  # the one that conda-forge builds every supported torch for
+ALWAYS_PRESENT = ("torch", "transformers")
+KERNEL_NEEDS = ("ipykernel", "matplotlib", "numpy", "pandas")
+READY = "firstbad-environment.json"  # written last, so a folder without it is half-built
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("FIRSTBAD_CACHE") or platformdirs.user_cache_dir("firstbad")).absolute()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def package_of(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    requirements: tuple[str, ...] = ()
+    python: Path | None = None  # the user's own, which is never altered
+
+    @property
+    def folder(self) -> Path:
+        """Named by the requirements, so two spellings of one environment share an install."""
+        return cache_folder() / "envs" / digest(PYTHON, KERNEL_NEEDS, sorted(self.requirements))
+
+    @property
+    def is_built(self) -> bool:
+        return (self.folder / READY).is_file()
+
+    @property
+    def slug(self) -> str:
+        """The name, as part of a file's name or a kernel's."""
+        if re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,70}", self.name):
+            return self.name
+        words = f"python {self.python.parent.parent.name}" if self.python else self.name
+        return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower())[:60].strip('-.')}-{digest(self.name)[:6]}"
+
+
+def built() -> Iterator[Environment]:
+    for marker in sorted(cache_folder().glob(f"envs/*/{READY}")):
+        stored = json.loads(marker.read_bytes())
+        environment = Environment(stored["name"], tuple(stored["requirements"]))
+        if environment.is_built:
+            yield environment
+
+
+def parse_requirements(text: str) -> tuple[str, ...]:
+    """Requirements as people type them, with the workbench's torch and transformers unless they are named."""
+    tight = re.sub(r"\s*(===?|[<>!~]=?)\s*", r"\1", text.strip())
+    asked: dict[str, str] = {}
+    for word in filter(None, re.split(r"\s*,\s*(?=[A-Za-z]|$)(?![^\[]*\])|\s+", tight)):
+        try:
+            package = package_of(word)
+        except InvalidRequirement:
+            raise SetupError(f"{word!r} is not a requirement. Write it like torch==2.10.0.") from None
+        if package in asked:
+            raise SetupError(f"{text!r} names {package} twice. Give each release its own environment.")
+        asked[package] = str(Requirement(word))
+    pins = [Requirement(line) for line in metadata.requires("firstbad") or ()]
+    defaults = {pin.name: f"{pin.name}{pin.specifier}" for pin in pins if pin.name in ALWAYS_PRESENT}
+    return tuple({**defaults, **asked}.values())
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    environments: dict[str, Environment]
+    sets: dict[str, list[str]]
+
+    @classmethod
+    def load(cls) -> "Catalogue":
+        path = workbook.root() / workbook.ENVIRONMENTS
+        try:
+            return cls._parse(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError, SetupError) as error:
+            raise SetupError(f"{path}: {str(error).rstrip('.')}. Mend the file, then try again.") from error
+
+    @classmethod
+    def _parse(cls, data: dict[str, Any]) -> "Catalogue":
+        for table, content in data.items():
+            if table not in ("sets", "environments") or not isinstance(content, dict):
+                raise unknown("table", table, ["sets", "environments"])
+        environments = {}
+        for name, entry in data.get("environments", {}).items():
+            match entry:
+                case {"requirements": str(text), **rest} if not rest:
+                    environments[name] = Environment(name, parse_requirements(text))
+                case {"requirements": list(lines), **rest} if not rest:
+                    environments[name] = Environment(name, parse_requirements(" ".join(map(str, lines))))
+                case _:
+                    form = '"NAME" = { requirements = "torch==2.10.0" }'
+                    raise ValueError(f"environment {name!r} must have the form {form}, with NAME in quotes")
+        for name, members in data.get("sets", {}).items():
+            if not isinstance(members, list) or not members:
+                raise ValueError(f"set {name!r} must be a list of one or more environments")
+            for member in map(str, members):
+                if member not in environments:
+                    raise unknown("environment", member, environments, f"Set {name!r} names it.")
+        return cls(environments, data.get("sets", {}))
+
+
+def resolve(texts: Iterable[str]) -> list[Environment]:
+    """The environments that `--env` values stand for, each once. With none, the default set."""
+    catalogue = Catalogue.load()
+    found = [each for text in list(texts) or ["default"] for each in _resolve_one(text.strip(), catalogue)]
+    return list(dict.fromkeys(found))
+
+
+def _resolve_one(text: str, catalogue: Catalogue) -> list[Environment]:
+    if text in catalogue.environments:
+        return [catalogue.environments[text]]
+    if text in catalogue.sets:
+        return [catalogue.environments[name] for name in catalogue.sets[text]]
+    path = os.path.expanduser(text)  # noqa: PTH111  Path would drop the ./ of ./python
+    python = shutil.which(f"{path}/bin/python") or shutil.which(path)
+    if text and python and (os.sep in text or Path(python).name.startswith("python")):
+        # Not resolved: a virtual environment's Python is a link to another one.
+        return [Environment(text, python=Path(python).absolute())]
+    if re.search("[=<>]", text):
+        return [Environment(text, parse_requirements(text))]
+    if earlier := [each for each in built() if each.name == text]:
+        return earlier[:1]  # named in another workbook
+    if os.sep in text:
+        raise SetupError(
+            f"{text} is not a Python that can be run. Give the path of one, like .venv/bin/python."
+        )
+    advice = 'Or give requirements, like "torch==2.10.0", or the path of a Python.'
+    raise unknown("environment", text, [*catalogue.sets, *catalogue.environments], advice)

@@ -1,0 +1,122 @@
+"""Find notebooks, and check parameters against them before anything runs."""
+
+import ast
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from firstbad import workbook
+from firstbad.errors import SetupError, unknown
+from firstbad.report.notebooks import read_notebook, title_of
+
+NOT_INVESTIGATIONS = {"summary", "your_model"}
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Investigation:
+    path: Path
+    title: str
+    defaults: dict[str, Any]
+    needs_compiler: bool
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @classmethod
+    def load(cls, path: Path) -> "Investigation":
+        notebook = read_notebook(path)
+        cells = [cell.source for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+        needs_compiler = notebook.metadata.get("firstbad", {}).get("needs_compiler", False)
+        return cls(path, title_of(notebook), _defaults(cells[0], path) if cells else {}, needs_compiler)
+
+
+def _defaults(source: str, path: Path) -> dict[str, Any]:
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    try:
+        statements = ast.parse(TransformerManager().transform_cell(source)).body
+    except SyntaxError as error:
+        raise SetupError(
+            f"Line {error.lineno} of the parameters cell in {path}: {error.msg}. Mend it."
+        ) from error
+    defaults = {}
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                defaults[name] = _literal(ast.unparse(value), otherwise=None) if value else None
+    return defaults
+
+
+def _literal(text: str, otherwise: Any) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return otherwise
+
+
+def find(names: Sequence[str]) -> list[Investigation]:
+    """Notebooks by path or stem. With no name, every investigation in the workbook."""
+    if names:
+        paths = list(dict.fromkeys(_find_one(name).resolve() for name in names))
+    else:
+        folder = workbook.root() / "notebooks"
+        paths = [path for path in sorted(folder.glob("*.ipynb")) if path.stem not in NOT_INVESTIGATIONS]
+        if not paths:
+            raise SetupError(f"{folder} holds no investigation. Name a notebook to run.")
+    stems = [path.stem for path in paths]
+    if twice := next((stem for stem in stems if stems.count(stem) > 1), None):
+        raise SetupError(f"Two of the notebooks are named {twice}. Rename one, or run them apart.")
+    return [Investigation.load(path) for path in paths]
+
+
+def _find_one(name: str) -> Path:
+    if name.endswith(".ipynb") and Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    folders = [workbook.bundled(), workbook.root(), Path.cwd()]  # a later one wins
+    known = {path.stem: path for folder in folders for path in (folder / "notebooks").glob("*.ipynb")}
+    if (stem := name.removesuffix(".ipynb")) in known:
+        return known[stem]
+    raise unknown("notebook", name, known.keys() - {"summary"}, "Or give the path of an .ipynb file.")
+
+
+def assign(investigations: Sequence[Investigation], given: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Each notebook's share of the parameters. papermill itself would accept a misspelt one."""
+    texts: dict[str, str] = {}
+    known = {name for each in investigations for name in each.defaults}
+    for name, text in given:
+        if name not in known:
+            raise unknown("parameter", name, known, "" if known else "No cell is tagged `parameters`.")
+        if texts.setdefault(name, text) != text:
+            raise SetupError(f"Parameter {name!r} is given two values. Give it one.")
+    return [
+        {
+            name: _typed(name, text, each.defaults[name])
+            for name, text in texts.items()
+            if name in each.defaults
+        }
+        for each in investigations
+    ]
+
+
+def _typed(name: str, text: str, default: Any) -> Any:
+    """The default's type decides, so a version such as 2.10 stays text."""
+    try:
+        match default:
+            case str():
+                return text
+            case bool():
+                return TRUTH[text.lower()]
+            case int() | float():
+                return type(default)(text)
+            case list() | tuple() | dict():
+                return ast.literal_eval(text)
+    except (ValueError, KeyError, SyntaxError):
+        kind = type(default).__name__
+        raise SetupError(
+            f"Parameter {name!r} takes a value of type {kind}, like {default!r}, not {text!r}."
+        ) from None
+    value = _literal(text, otherwise=text)
+    return text if isinstance(value, float) and str(value) != text and "e" not in text.lower() else value

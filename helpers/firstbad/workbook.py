@@ -1,0 +1,26 @@
+"""Where the workbook's files are."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+ENVIRONMENTS = Path("data/environments.toml")
+
+
+def bundled() -> Path:
+    """The workbook that came with the package: a copy in a wheel, the checkout in an editable install."""
+    copy = PACKAGE / "bundled"
+    return copy if copy.is_dir() else PACKAGE.parents[1]
+
+
+def surrounding() -> Path | None:
+    """The workbook that the current folder lies in."""
+    here = Path.cwd()
+    return next((folder for folder in (here, *here.parents) if (folder / ENVIRONMENTS).is_file()), None)
+
+
+def root() -> Path:
+    return surrounding() or bundled()
+
+
+def outputs() -> Path:
+    return (surrounding() or Path.cwd()) / "outputs"
