@@ -1,10 +1,10 @@
 """Mend a hand-written decoding loop that skips a cache slot or drops the mask (transformers#35626)."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 def step_arguments(earlier: torch.Tensor, new: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -25,10 +25,10 @@ def keep_cache_in_step(model: torch.nn.Module) -> RemovableHandle:
 
     Take the fix off with `.remove()`, or use the result in a `with` statement.
     """
-    masks: WeakKeyDictionary[Any, torch.Tensor] = WeakKeyDictionary()
+    masks = WeakIdKeyDictionary()  # for each cache, the mask of the tokens in it
 
     def correct(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cache: Any = kwargs.get("past_key_values")
+        cache: Any = kwargs.get("past_key_values", kwargs.get("cache"))
         given = kwargs.get("attention_mask")
         if not hasattr(cache, "get_seq_length") or (given is not None and getattr(given, "ndim", 0) != 2):
             return None  # no cache, or masks that the caller has built in full, as generate() does

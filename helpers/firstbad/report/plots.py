@@ -44,9 +44,7 @@ def label(axes: Axes, title: str, x: str, y: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_errors(
-    axes: Axes, curves: Mapping[str, Mapping[Any, float | None]], joined: bool = True
-) -> None:
+def draw_errors(axes: Axes, curves: Mapping[str, Mapping[Any, float | None]], joined: bool = True) -> None:
     """One line for each curve, on a log axis. None is a run that raised; it is marked above the numbers."""
     ticks = list(dict.fromkeys(x for curve in curves.values() for x in curve))
     finite = [y for curve in curves.values() for y in curve.values() if y is not None and math.isfinite(y)]

@@ -1,0 +1,51 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+ROOT = Path(__file__).parent.parent
+# A verdict that needs no torch, so that the tests of the sweep itself are quick.
+VERDICT = """
+from types import SimpleNamespace
+from firstbad import record
+record(SimpleNamespace(outcome={outcome!r}, detail={detail}, error=None, comparison=None), package="numpy")
+"""
+
+
+def verdict(outcome="clean", detail="'fine'"):
+    return VERDICT.format(outcome=outcome, detail=detail)
+
+
+def write_notebook(path, *cells, parameters=None):
+    code = [new_code_cell(parameters, metadata={"tags": ["parameters"]})] if parameters else []
+    code += map(new_code_cell, cells)
+    nbformat.write(new_notebook(cells=[new_markdown_cell(f"# About {path.stem}"), *code]), path)
+    return path
+
+
+def results(folder):
+    return {run["notebook"]: run for run in json.loads((folder / "results.json").read_text())["runs"]}
+
+
+@pytest.fixture
+def firstbad(tmp_path):
+    """The real command, in an empty folder with an empty cache."""
+
+    def call(*arguments, **variables):
+        done = subprocess.run(
+            [sys.executable, "-m", "firstbad", *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, "FIRSTBAD_CACHE": str(tmp_path / "cache"), **variables},
+            capture_output=True,
+            text=True,
+        )
+        done.said = done.stdout + done.stderr
+        assert "Traceback" not in done.said, done.said
+        return done
+
+    return call

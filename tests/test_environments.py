@@ -1,0 +1,85 @@
+import subprocess
+import sys
+
+import pytest
+
+from firstbad.errors import SetupError
+from firstbad.sweep import install
+from firstbad.sweep.environments import parse_requirements, resolve
+
+GOOD = '[sets]\ndefault = ["old"]\n[environments]\nold = { requirements = "torch==2.5.1" }\n'
+
+
+@pytest.fixture
+def catalogue(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FIRSTBAD_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    path = tmp_path / "data/environments.toml"
+    path.write_text(GOOD)
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "torch==2.10.0 transformers==4.57.1",
+        " transformers == 4.57.1,  torch == 2.10.0 ",
+        "torch==2.10.0,transformers==4.57.1",
+        "torch==2.10.0\r\ntransformers==4.57.1\r\n",
+    ],
+)
+def test_requirements_as_people_type_them(text):
+    assert parse_requirements(text) == ("torch==2.10.0", "transformers==4.57.1")
+
+
+def test_what_is_not_named_comes_from_the_workbench():
+    assert parse_requirements("transformers>=4.48, <4.49") == ("torch==2.13.0", "transformers<4.49,>=4.48")
+
+
+def test_a_catalogue_saved_on_windows_reads_the_same(catalogue):
+    expected = resolve([])
+    catalogue.write_bytes(GOOD.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert resolve([]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("[sets\n", "line 1"),
+        (GOOD.replace('["old"]', '["odl"]'), "no environment 'odl'"),
+        (GOOD.replace("old =", "torch-2.5 ="), "NAME in quotes"),
+        (GOOD.replace("requirements", "requirement"), "must have the form"),
+        (GOOD.replace("[sets]", "[set]"), "Did you mean 'sets'"),
+    ],
+)
+def test_a_broken_catalogue_is_named(catalogue, text, said):
+    catalogue.write_text(text)
+    with pytest.raises(SetupError, match=f"environments.toml.*{said}"):
+        resolve([])
+
+
+def test_a_half_built_environment_is_built_again_from_nothing(catalogue, monkeypatch):
+    (environment,) = resolve(["old"])
+    (environment.folder / "bin").mkdir(parents=True)
+    assert not environment.is_built
+    builds = []
+    monkeypatch.setattr(install, "_install", lambda each: builds.append(each.folder.mkdir()))
+    for _ in range(2):
+        install.prepare(environment)
+    assert len(builds) == 1
+    assert environment.is_built
+    assert not (environment.folder / "bin").exists()
+
+
+def test_envs_lists_and_removes(catalogue, firstbad, monkeypatch):
+    monkeypatch.setattr(install, "_install", lambda each: each.folder.mkdir())
+    install.prepare(*resolve(["old"]))
+    assert "not built" not in firstbad("envs").stdout
+    assert "removed" in firstbad("envs", "remove", "old").stdout
+    assert "not built" in firstbad("envs").stdout
+
+
+def test_the_command_line_starts_without_the_heavy_packages():
+    check = "import sys, firstbad.cli; print({'torch', 'pandas', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"

@@ -1,0 +1,89 @@
+"""The real notebooks, on the workbench and on one older release."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from conftest import ROOT, results
+
+from firstbad.report.summary import load_runs
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+OLDER = "torch2.10-transformers4.47"
+
+
+def papermill(notebook, out, *parameters):
+    command = [sys.executable, "-m", "papermill", str(notebook), out.name, *map(str, parameters)]
+    subprocess.run(command, cwd=out.parent, check=True, capture_output=True)
+    return nbformat.read(out, as_version=4)
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    return sum("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_are_stored_without_outputs_and_document_their_parameters(path):
+    cells = nbformat.read(path, as_version=4).cells
+    assert not any(cell.get("outputs") for cell in cells)
+    (parameters,) = [cell for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+    assert all("  # " in line for line in parameters.source.splitlines())
+
+
+def test_plain_papermill_runs_from_any_folder_and_the_summary_reads_the_result(tmp_path):
+    out = tmp_path / "out.ipynb"
+    executed = papermill(ROOT / "notebooks/inductor_tensor_scale.ipynb", out, "-p", "scale", 0.25)
+    (run,) = load_runs(out)
+    assert (run.notebook, run.outcome, run.fix_verified) == ("inductor_tensor_scale", "crash", True)
+    assert run.parameters == {"scale": 0.25}
+    assert pictures(executed) >= 2
+
+    summary = papermill(ROOT / "notebooks/summary.ipynb", tmp_path / "summary.ipynb", "-p", "sources", out)
+    assert pictures(summary) == 2
+    assert "Crashes on torch 2.13.0" in json.dumps(summary)
+
+
+def test_mixtral_is_clean_on_the_workbench(tmp_path):
+    papermill(ROOT / "notebooks/mixtral_static_cache.ipynb", tmp_path / "out.ipynb", "-p", "steps", 3)
+    (run,) = load_runs(tmp_path / "out.ipynb")
+    assert (run.outcome, run.fix_verified, list(run.curve)) == ("clean", None, ["0", "1", "2", "3"])
+
+
+def run_on_older(*notebooks, out):
+    command = [
+        sys.executable,
+        "-m",
+        "firstbad",
+        "run",
+        *map(str, notebooks),
+        "--env",
+        OLDER,
+        "--out",
+        str(out),
+    ]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return results(out)
+
+
+def test_both_bugs_show_and_are_fixed_in_a_real_older_environment(tmp_path):
+    runs = run_on_older("inductor_tensor_scale", "mixtral_static_cache", out=tmp_path)
+    inductor, mixtral = runs["inductor_tensor_scale"], runs["mixtral_static_cache"]
+    assert (inductor["outcome"], inductor["fix_verified"], inductor["evidence"]) == ("wrong", True, "live")
+    assert (mixtral["outcome"], mixtral["fix_verified"], mixtral["evidence"]) == ("crash", True, "live")
+    assert (inductor["versions"]["torch"], mixtral["versions"]["transformers"]) == ("2.10.0", "4.47.1")
+
+
+def test_a_notebook_without_its_fix_is_not_verified(tmp_path):
+    fixes = {
+        "inductor_tensor_scale": "guard_attention_fusion()",
+        "mixtral_static_cache": "keep_cache_in_step(model)",
+    }
+    for name, fix in fixes.items():
+        text = (ROOT / f"notebooks/{name}.ipynb").read_text()
+        assert f"with {fix}:" in text
+        (tmp_path / f"{name}.ipynb").write_text(text.replace(f"with {fix}:", "if True:"))
+    runs = run_on_older(*tmp_path.glob("*.ipynb"), out=tmp_path / "out")
+    assert [run["fix_verified"] for run in runs.values()] == [False, False]
