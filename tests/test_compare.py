@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from firstbad import Reference
 from firstbad.errors import SetupError
 from firstbad.locate.failure import Failure
-from firstbad.locate.shadow import Shadow
+from firstbad.torch_graphs.shadow import Shadow
 from firstbad.records import Run
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -100,14 +100,39 @@ def test_only_the_failure_under_study_is_a_crash():
     assert reference.judge(lambda x: x.nothing, crash="IndexError").outcome == "other"
 
 
-def test_a_signature_ignores_sizes_but_not_kinds():
-    def signature(action):
+def test_a_failure_is_like_another_whatever_its_sizes():
+    def failure(action):
         with pytest.raises(Exception) as caught:
             action()
-        return Failure.of(caught.value).signature
+        return Failure.of(caught.value)
 
-    assert signature(lambda: torch.ones(2)[5]) == signature(lambda: torch.ones(30)[41])
-    assert signature(lambda: torch.ones(2)[5]) != signature(lambda: torch.ones(2).view(5))
+    assert failure(lambda: torch.ones(2)[5]).is_like(failure(lambda: torch.ones(30)[41]))
+    assert not failure(lambda: torch.ones(2).view(5)).is_like(failure(lambda: torch.ones(2) + torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda x: x.argmax(-1),
+        lambda x: x.topk(2).indices,
+        lambda x: (x * 64).to(torch.int32),
+        lambda x: (x * 64).floor() / 64,
+        lambda x: torch.where(x > 0.25, x, -x),
+    ],
+)
+def test_a_near_tie_that_rounding_tips_is_clean_and_a_fault_beside_it_is_not(decide):
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(shape, generator=generator).bfloat16() for shape in [(2000, 16), (16, 16)])
+    reference = Reference(lambda: decide(a @ b / 7))
+    wider = decide(a.float() @ b.float() / 7).to(decide(a @ b).dtype)
+    assert (wider.float() - decide(a @ b / 7).float()).abs().max() > 0.01
+    assert not reference.compare(wider).wrong
+    assert reference.compare(decide((a @ b / 7).roll(1, -1))).wrong
+
+
+def test_argmax_must_pick_the_first_of_an_exact_tie():
+    x = torch.tensor([[1.0, 3.0, 3.0]])
+    assert outcome(lambda x: (x / 7).argmax(-1), lambda x: torch.tensor([2]), x) == "wrong"
 
 
 def test_nothing_to_compare_is_never_clean():

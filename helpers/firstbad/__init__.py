@@ -5,6 +5,8 @@ from typing import Any
 
 # Loaded on first use, so that the command line starts without torch, pandas or matplotlib.
 _HOMES = {
+    "Diagnosis": "firstbad.diagnosis.result",
+    "diagnose": "firstbad.diagnosis.api",
     "Reference": "firstbad.investigate.trials",
     "cold_compile": "firstbad.investigate.compiling",
     "plot_errors": "firstbad.report.plots",

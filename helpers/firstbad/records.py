@@ -66,6 +66,36 @@ class Run:
         return cls(**{**known, **numbers, "curve": curve})
 
 
+@dataclass(frozen=True)
+class Culprit:
+    module: str | None  # its name in named_modules(); "" is the model itself
+    ops: list[str]
+    source: str | None  # file:line
+    code: str = ""  # the text of that line
+    outcome: Outcome = "wrong"  # what these operations do on their own
+    detail: str = ""
+    stage: str | None = None
+    minimal: bool = True  # False when this is only the smallest region that is proven
+    step: int | None = None  # of decoding; 0 is the prompt
+
+
+@dataclass(frozen=True)
+class Workaround:
+    text: str  # code to paste
+    verified: bool
+    summary: str = ""
+    error: float | None = None  # of the whole model, with the workaround
+
+
+@dataclass(frozen=True)
+class Repro:
+    script: str
+    confirmed: bool  # it exited 1 in a fresh process
+    output: str = ""
+    values_file: str | None = None  # set when only the user's real values show the bug
+    values: bytes = field(default=b"", repr=False)
+
+
 def _number(value: float | str | None) -> float | None:
     return None if value is None else float(value)
 
@@ -79,9 +109,12 @@ def json_safe(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def json_text(**content: Any) -> str:
+    return json.dumps({"format": FORMAT, **json_safe(content)}, indent=1, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, **content: Any) -> None:
-    text = json.dumps({"format": FORMAT, **json_safe(content)}, indent=1, ensure_ascii=False)
-    path.write_text(text + "\n", encoding="utf-8")
+    path.write_text(json_text(**content), encoding="utf-8")
 
 
 def check_format(data: dict[str, Any], path: Path) -> dict[str, Any]:

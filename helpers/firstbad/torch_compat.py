@@ -1,6 +1,7 @@
 """Private torch settings that several parts need, for torch 2.5 to 2.16."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -21,3 +22,23 @@ def no_cached_graphs() -> Iterator[None]:
             yield
     finally:
         torch._dynamo.reset()
+
+
+def dynamic_dims(tensor: torch.Tensor) -> list[int]:
+    """The dimensions marked by `mark_dynamic` or `maybe_mark_dynamic`."""
+    marks = (
+        getattr(tensor, name, ()) for name in ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+    )
+    return sorted({dim % tensor.ndim for dims in marks for dim in dims})
+
+
+def mark_dynamic(tensor: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+def forget_compile_threads() -> None:
+    """A fork inherits Inductor's thread pool without its threads, and would wait on it for ever."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.AsyncCompile.pool.cache_clear()

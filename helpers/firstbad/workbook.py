@@ -1,5 +1,6 @@
 """Where the workbook's files are."""
 
+from datetime import datetime
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -24,3 +25,9 @@ def root() -> Path:
 
 def outputs() -> Path:
     return (surrounding() or Path.cwd()) / "outputs"
+
+
+def unused_folder(parent: Path, prefix: str) -> Path:
+    stamp = f"{prefix}-{datetime.now():%Y%m%d-%H%M%S}"
+    candidates = (parent / (f"{stamp}-{count}" if count else stamp) for count in range(1000))
+    return next(folder for folder in candidates if not folder.exists())

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from firstbad.cli.diagnose import diagnose, new
 from firstbad.cli.envs import envs, lab
 from firstbad.cli.run import run
 from firstbad.errors import SetupError
@@ -24,7 +25,9 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands, commands=[run, envs, lab], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    commands=[run, diagnose, new, envs, lab],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="firstbad")
 def main() -> None:

@@ -80,7 +80,7 @@ def run(
         for place in places
         for each, share in zip(found, shares, strict=True)
     ]
-    out = out or folder.unused_folder(workbook.outputs(), "run")
+    out = out or workbook.unused_folder(workbook.outputs(), "run")
     folder.check_writable(out, [job.stem + kind for job in work for kind in (".ipynb", ".html")])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     with tempfile.TemporaryDirectory(prefix="firstbad-") as staged:

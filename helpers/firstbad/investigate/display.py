@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from IPython.display import display
-from pygments import highlight
-from pygments.formatters import HtmlFormatter
-from pygments.lexers import PythonLexer
 
-from firstbad.report.style import Table
+from firstbad.report.style import Table, highlighted
 
 if TYPE_CHECKING:
-    from firstbad.investigate.trials import Trial
+    from firstbad.locate.trial import Trial
 
 
 def table(trials: Mapping[Any, "Trial"]) -> pd.DataFrame:
@@ -27,5 +24,4 @@ def table(trials: Mapping[Any, "Trial"]) -> pd.DataFrame:
 def show_source(*objects: Any) -> None:
     """Show functions as they are installed, so that the notebook cannot drift from the code that ran."""
     source = "\n\n".join(textwrap.dedent(inspect.getsource(each)) for each in objects)
-    formatter = HtmlFormatter(noclasses=True, style="friendly", prestyles="color:#222;padding:.7em 1em")
-    display({"text/html": highlight(source, PythonLexer(), formatter), "text/plain": source}, raw=True)
+    display({"text/html": highlighted(source), "text/plain": source}, raw=True)

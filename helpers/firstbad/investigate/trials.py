@@ -1,35 +1,24 @@
 """Run a candidate beside a trusted function, and name the outcome."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from firstbad.errors import SetupError
-from firstbad.locate.compare import Comparison, compare
+from firstbad.locate.compare import Comparison
+from firstbad.locate.expected import Leaves
 from firstbad.locate.failure import Failure
 from firstbad.locate.leaves import leaves
-from firstbad.locate.shadow import Shadow
-from firstbad.records import Outcome
+from firstbad.locate.trial import Trial
 from firstbad.report.style import banner
+from firstbad.torch_graphs.reference import expect
+from firstbad.torch_graphs.shadow import Shadow
 
 
-@dataclass(frozen=True)
-class Trial:
-    outcome: Outcome
-    comparison: Comparison | None = None
-    failure: Failure | None = None
+@dataclass(frozen=True, repr=False)
+class ShownTrial(Trial):
     output: Any = None
-
-    @property
-    def error(self) -> float | None:
-        return self.comparison.error if self.comparison else None
-
-    @property
-    def detail(self) -> str:
-        return str(self.failure or self.comparison)
 
     def __repr__(self) -> str:
         return f"{self.outcome}: {self.detail}"
@@ -42,29 +31,25 @@ class Reference:
     """What `trusted(*args, **kwargs)` gives in eager, with the same in float64 to measure rounding by."""
 
     def __init__(self, trusted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        def run(shadow: Shadow) -> Iterator[Leaves]:
+            with shadow:
+                output = trusted(*args, **kwargs)
+            yield leaves(output)
+
         self._args, self._kwargs = args, kwargs
-        with Shadow() as shadow:
-            self.output = trusted(*args, **kwargs)
-        found = leaves(self.output)
-        if not found:
+        (self._expected,) = expect(run)
+        if not self._expected.eager:
             raise SetupError("The trusted function returned nothing to compare. Return its tensors.")
-        # Copies, in case a candidate writes to a tensor that the trusted function returned.
-        self._eager = {name: _copy(leaf) for name, leaf in found.items()}
-        self._exact = {name: _copy(shadow.of(leaf)) for name, leaf in found.items()}
 
     def compare(self, output: Any) -> Comparison:
-        return compare(leaves(output), self._eager, self._exact)
+        return self._expected.compare(leaves(output))
 
-    def judge(self, candidate: Callable[..., Any], crash: str = "") -> Trial:
+    def judge(self, candidate: Callable[..., Any], crash: str = "") -> ShownTrial:
         """Call `candidate` on the same inputs. A failure that the pattern `crash` misses is `other`."""
         try:
             output = candidate(*self._args, **self._kwargs)
         except Exception as error:
             failure = Failure.of(error)
-            return Trial("crash" if re.search(crash, str(failure)) else "other", failure=failure)
+            return ShownTrial("crash" if re.search(crash, str(failure)) else "other", failure=failure)
         comparison = self.compare(output)
-        return Trial("wrong" if comparison.wrong else "clean", comparison, output=output)
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+        return ShownTrial("wrong" if comparison.wrong else "clean", comparison, output=output)

@@ -1,38 +1,22 @@
 """The last call of a notebook. The verdict is stored in the notebook itself, as one of its outputs."""
 
-import os
-import platform
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, get_args
 
 from IPython.display import display
 
+from firstbad.diagnosis.result import Diagnosis
 from firstbad.errors import unknown
 from firstbad.records import BUG_SHOWED, FORMAT, VERDICT_MIME, Evidence, Run
 from firstbad.report.style import banner, fix_sentence
+from firstbad.versions import imported_versions
 
 if TYPE_CHECKING:
-    from firstbad.investigate.trials import Trial
-
-WATCHED = (
-    "torch", "transformers", "numpy", "triton", "onnx", "onnxscript", "onnxruntime",
-    "tensorrt", "tensorrt-rtx", "torch-tensorrt",
-)  # fmt: skip
-
-
-def imported_versions(*packages: str) -> dict[str, str]:
-    """Versions as the imported modules state them, which is not always what an installer was asked for."""
-    versions = {"python": platform.python_version()}
-    for package in (*WATCHED, *packages, *os.environ.get("FIRSTBAD_PACKAGES", "").split()):
-        version = getattr(sys.modules.get(package.replace("-", "_")), "__version__", None)
-        if version:
-            versions[package] = str(version)
-    return versions
+    from firstbad.locate.trial import Trial
 
 
 def record(
-    broken: "Trial",
+    broken: "Trial | Diagnosis",
     fixed: "Trial | None" = None,
     broken_again: "Trial | None" = None,
     *,
@@ -43,25 +27,33 @@ def record(
 ) -> None:
     """Record the outcome of `broken`, and whether `fixed` and `broken_again` prove the fix.
 
+    `broken` may be a diagnosis, whose workaround then stands for the fix.
     `package` is the one under study. `curve` gives the error along `curve_axis`, for the summary.
     """
     if evidence not in get_args(Evidence):
         raise unknown("kind of evidence", evidence, get_args(Evidence))
+    fixed_error = fixed.error if fixed else None
     verified = None
     if broken.outcome in BUG_SHOWED and fixed is not None:
         came_back = broken_again is None or broken_again.outcome == broken.outcome
         verified = fixed.outcome == "clean" and came_back
-    measured = broken.comparison or (fixed.comparison if fixed else None)
+    if isinstance(broken, Diagnosis):
+        rounding = broken.rounding
+        if broken.workaround and fixed is None:
+            verified, fixed_error = broken.workaround.verified, broken.workaround.error
+    else:
+        measured = broken.comparison or (fixed.comparison if fixed else None)
+        rounding = measured.rounding if measured else None
     run = Run(
         outcome=broken.outcome,
-        detail=broken.detail,
+        detail=broken.detail or getattr(broken, "summary", ""),
         evidence=evidence,
         fix_verified=verified,
         package=package,
-        versions=imported_versions(package),
+        versions=imported_versions(package) | getattr(broken, "versions", {}),
         error=broken.error,
-        rounding=measured.rounding if measured else None,
-        fixed_error=fixed.error if fixed else None,
+        rounding=rounding,
+        fixed_error=fixed_error,
         curve_axis=curve_axis,
         curve={str(x): None if y is None else float(y) for x, y in (curve or {}).items()},
     )

@@ -1,12 +1,12 @@
 """Is a difference a fault, or rounding? The yardstick is eager's own error against float64."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from firstbad.locate.leaves import as_array, dtype_name
+from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 EPSILON = {
     "float64": 2.0**-52,
@@ -35,6 +35,9 @@ class Comparison:
     excess: float = 0.0  # the error as a multiple of what rounding can explain
     name: str = "output"
     mismatch: str = ""  # set when the values cannot be compared as numbers
+    kind: str = "value"  # or shape, or dtype
+    tolerance: float = 0.0  # the largest distance that rounding explains
+    close_call: "Comparison | None" = None  # what it would be, had a near tie not been let fall the other way
 
     @property
     def wrong(self) -> bool:
@@ -43,6 +46,8 @@ class Comparison:
     def __str__(self) -> str:
         if self.mismatch:
             return f"{self.name} {self.mismatch}"
+        if self.close_call:
+            return "within rounding, which tips a near tie (an argmax, a threshold or the like)"
         if not self.wrong:
             return f"within rounding (error {self.error:.2g}; eager's own is {self.rounding:.2g})"
         return f"{self.name} is off by {self.error:.2g}; eager's own rounding error is {self.rounding:.2g}"
@@ -53,19 +58,26 @@ def compare(actual: Mapping[str, Any], eager: Mapping[str, Any], exact: Mapping[
     for name in (*eager, *actual):
         if name not in actual or name not in eager:
             return _mismatch(name, "is missing" if name in eager else "is not there in eager")
-    each = (compare_leaf(name, actual[name], eager[name], exact[name]) for name in eager)
-    return max(each, key=lambda one: (one.excess, one.error), default=Comparison())
+    return worst(compare_leaf(name, actual[name], eager[name], exact[name]) for name in eager)
 
 
-def compare_leaf(name: str, actual: Any, eager: Any, exact: Any) -> Comparison:
-    dtype = dtype_name(eager)
+def worst(comparisons: Iterable[Comparison]) -> Comparison:
+    return max(
+        comparisons, key=lambda one: (one.wrong, bool(one.close_call), one.excess), default=Comparison()
+    )
+
+
+def compare_leaf(name: str, actual: Any, eager: Any, exact: Any, held_as: str = "") -> Comparison:
+    """`held_as` is the dtype that the values were computed in, if that is not their own."""
+    if isinstance(eager, str) or isinstance(actual, str):
+        same = type(actual) is type(eager) and actual == eager
+        return Comparison(name=name) if same else _mismatch(name, f"is {actual!r}, not {eager!r}")
     got, want = as_array(actual), as_array(eager)
     if got.shape != want.shape:
-        return _mismatch(name, f"has shape {got.shape}, not {want.shape}")
-    if isinstance(eager, str):
-        return Comparison(name=name) if actual == eager else _mismatch(name, f"is {actual!r}, not {eager!r}")
-    if dtype_name(actual) != dtype:
-        return _mismatch(name, f"has dtype {dtype_name(actual)}, not {dtype}")
+        return _mismatch(name, f"has shape {got.shape}, not {want.shape}", kind="shape")
+    if is_array(eager) and dtype_name(actual) != dtype_name(eager):
+        return _mismatch(name, f"has dtype {dtype_name(actual)}, not {dtype_name(eager)}", kind="dtype")
+    dtype = held_as or ("float32" if type(eager) is float else dtype_name(eager))  # as from .item()
     if dtype not in EPSILON:
         return _compare_discrete(name, got, want)
 
@@ -77,14 +89,13 @@ def compare_leaf(name: str, actual: Any, eager: Any, exact: Any) -> Comparison:
             first = differs.argmax()
             return _mismatch(name, f"has {got[first]:.3g} where eager has {want[first]:.3g}")
         got, want, truth = got[finite], want[finite], truth[finite]
-    parts = (
-        _compare_floats(name, got[part], want[part], truth[part], EPSILON[dtype]) for part in _parts(truth)
-    )
-    return max(parts, key=lambda one: one.excess, default=Comparison(name=name))
+    parts = [_compare_floats(name, got[at], want[at], truth[at], EPSILON[dtype]) for at in _parts(truth)]
+    # Mask fills come last, and speak for the leaf only when they are wrong.
+    return worst(parts) if not parts or worst(parts).wrong else parts[0]
 
 
-def _mismatch(name: str, mismatch: str, error: float = np.inf) -> Comparison:
-    return Comparison(error=error, excess=np.inf, name=name, mismatch=mismatch)
+def _mismatch(name: str, mismatch: str, error: float = np.inf, kind: str = "value") -> Comparison:
+    return Comparison(error=error, excess=np.inf, name=name, mismatch=mismatch, kind=kind)
 
 
 def _reals(array: np.ndarray) -> np.ndarray:
@@ -96,7 +107,9 @@ def _compare_discrete(name: str, got: np.ndarray, want: np.ndarray) -> Compariso
     differing = int((got != want).sum())
     if not differing:
         return Comparison(name=name)
-    error = float(np.abs(got.astype(float) - want.astype(float)).max())
+    error = (
+        float(np.abs(got.astype(float) - want.astype(float)).max()) if want.dtype.kind in "biu" else np.inf
+    )
     return _mismatch(name, f"differs in {differing} of {want.size} elements", error)
 
 
@@ -107,7 +120,7 @@ def _parts(truth: np.ndarray) -> Iterator[Any]:
     size = np.abs(truth)
     huge = size >= MASK_FILL
     if huge.any() and not huge.all() and size[huge].min() > 64 * size[~huge].max() > 0:
-        yield from (huge, ~huge)
+        yield from (~huge, huge)
     else:
         yield slice(None)
 
@@ -117,12 +130,12 @@ def _compare_floats(
 ) -> Comparison:
     truth = truth.astype(np.float64, copy=False)
     errors, roundings, sizes = _norms(got - truth), _norms(want - truth), _norms(truth)
-    excess = 0.0
-    for error, rounding, size in zip(errors, roundings, sizes, strict=True):
+    allowed = []
+    for rounding, size in zip(roundings, sizes, strict=True):
         noise = max(rounding, size * epsilon / 2) or epsilon  # all zeros have no size to go by
-        allowed = max(LIMIT * noise, min(LIMIT_WHILE_TINY * noise, TINY * size))
-        excess = max(excess, error / allowed)
-    return Comparison(errors[0], roundings[0], excess, name)
+        allowed.append(max(LIMIT * noise, min(LIMIT_WHILE_TINY * noise, TINY * size)))
+    excess = max(error / limit for error, limit in zip(errors, allowed, strict=True))
+    return Comparison(errors[0], roundings[0], excess, name, tolerance=allowed[0])
 
 
 def _norms(values: np.ndarray) -> tuple[float, float]:

@@ -43,7 +43,8 @@ def dtype_name(value: Any) -> str:
 
 def as_array(value: Any) -> np.ndarray:
     if not hasattr(value, "detach"):
-        return np.asarray(value)
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
     if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16 or float8
         value = value.float()
     return value.to_dense().numpy(force=True)

@@ -3,20 +3,14 @@
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 from pathlib import Path
 
 from firstbad.errors import SetupError
 from firstbad.records import Run, read_results, write_json
 from firstbad.report.pages import index_page
+from firstbad.workbook import unused_folder
 
 RESULTS, INDEX = "results.json", "index.html"
-
-
-def unused_folder(parent: Path, prefix: str) -> Path:
-    stamp = f"{prefix}-{datetime.now():%Y%m%d-%H%M%S}"
-    candidates = (parent / (f"{stamp}-{count}" if count else stamp) for count in range(1000))
-    return next(folder for folder in candidates if not folder.exists())
 
 
 def files_of(runs: Iterable[Run]) -> list[str]:

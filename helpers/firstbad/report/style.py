@@ -4,6 +4,9 @@ from html import escape
 from typing import Any
 
 import pandas as pd
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers.python import PythonLexer
 
 from firstbad.records import BUG_SHOWED, Outcome, Run
 
@@ -32,6 +35,11 @@ def badge(outcome: Outcome) -> str:
 def banner(outcome: Outcome, text: str) -> str:
     look = f"border-left:4px solid {COLOURS[outcome]};padding:.4em .8em;margin:.3em 0;overflow-wrap:anywhere"
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{look}">{badge(outcome)} {escape(text)}</div>'
+
+
+def highlighted(source: str) -> str:
+    formatter = HtmlFormatter(noclasses=True, style="friendly", prestyles="color:#222;padding:.7em 1em")
+    return highlight(source, PythonLexer(), formatter)
 
 
 def fix_sentence(run: Run) -> str:

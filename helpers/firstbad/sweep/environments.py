@@ -21,7 +21,14 @@ from firstbad.errors import SetupError, unknown
 
 PYTHON = "3.11"  # the one that conda-forge builds every supported torch for
 ALWAYS_PRESENT = ("torch", "transformers")
-KERNEL_NEEDS = ("ipykernel", "ipywidgets", "matplotlib", "numpy", "pandas")  # tqdm warns without widgets
+KERNEL_NEEDS = (
+    "ipykernel",
+    "ipywidgets",
+    "jinja2",
+    "matplotlib",
+    "numpy",
+    "pandas",
+)  # tqdm warns without widgets
 READY = "firstbad-environment.json"  # written last, so a folder without it is half-built
 
 

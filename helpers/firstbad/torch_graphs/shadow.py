@@ -5,12 +5,15 @@ Here the model runs unchanged, and each operation is repeated on float64 copies 
 takes eager's branches, indices, random numbers and overflows, so the two differ by rounding alone.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
+
+from firstbad.torch_graphs.close_calls import STEPS, Nudge, is_decision
 
 aten = torch.ops.aten
 WIDER = {
@@ -19,11 +22,6 @@ WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
-# Their results jump, so a wider input can move them by far more than rounding.
-STEPS = {
-    aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.sgn, aten.frac, aten.remainder, aten.fmod,
-    aten.floor_divide, aten.floor_, aten.ceil_, aten.round_, aten.trunc_, aten.sign_, aten.heaviside,
-}  # fmt: skip
 UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
@@ -40,16 +38,25 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
     """The arguments that an operation changes in place."""
     schema = op._schema.arguments
     given = {**{each.name: arg for each, arg in zip(schema, args, strict=False)}, **kwargs}
-    return tree_leaves(
-        [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
-    )
+    names = [each.name for each in schema if each.alias_info and each.alias_info.is_write]
+    if "batch_norm" in op.name() and given.get("training"):  # its schema does not say so
+        names = ["running_mean", "running_var"]
+    written = tree_leaves([given.get(name) for name in names])
+    return [each for each in written if isinstance(each, torch.Tensor) and each.layout == torch.strided]
 
 
 class Shadow(TorchDispatchMode):
     """Run a model inside `with Shadow() as shadow:`, then ask for `shadow.of(tensor)`."""
 
-    def __init__(self) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, nudge: Nudge | None = None) -> None:
+        """With a `nudge`, each close call is decided on inputs moved by a few times their rounding error."""
         super().__init__()
+        self._nudge = nudge
+        self._written = WeakIdKeyDictionary()
+        self.before_write: Callable[[Any], None] = lambda _: None
+        self.made_decisions = False
         # One flat copy for each storage, so views and in-place writes need no care of their own.
         self._copies = WeakIdKeyDictionary()
 
@@ -60,6 +67,9 @@ class Shadow(TorchDispatchMode):
         if dtype != value.dtype or flat.numel() * value.element_size() != value.untyped_storage().nbytes():
             return value.detach().to(WIDER[value.dtype])  # not kept: weights would triple the memory
         return flat.as_strided(value.shape, value.stride(), value.storage_offset())
+
+    def wrote_to(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self._written
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
@@ -72,20 +82,28 @@ class Shadow(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)  # torch.cond and its kind
         if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in UNINITIALISED:
             return op(*args, **kwargs)
         written = written_by(op, args, kwargs)
+        for tensor in written:
+            self.before_write(tensor)
+            self._written[tensor.untyped_storage()] = True
+        if is_decision(op, args, kwargs):
+            self.made_decisions = True
+            if self._nudge and not written:
+                return self._nudge.decide(op, args, kwargs, self.of)
         for tensor in filter(has_shadow, written):
             self._keep(tensor)
         wide = self._run_wide(op, args, kwargs) if all(map(has_shadow, written)) else None
         result = op(*args, **kwargs)
-        if written:
-            for tensor in filter(has_shadow, written):
-                self._settle(tensor, None if wide is None else self.of(tensor))
-        elif wide is not None:
-            for tensor, exact in zip(tree_leaves(result), tree_leaves(wide), strict=False):
-                if has_shadow(tensor) and isinstance(exact, torch.Tensor) and exact.shape == tensor.shape:
-                    self._settle(tensor, exact)
+        for tensor in filter(has_shadow, written):
+            self._settle(tensor, None if wide is None else self.of(tensor))
+        for tensor, exact in zip(tree_leaves(result), tree_leaves(wide), strict=False):
+            is_new = has_shadow(tensor) and not any(tensor is each for each in written)
+            if is_new and isinstance(exact, torch.Tensor) and exact.shape == tensor.shape:
+                self._settle(tensor, exact)
         return result
 
     def _run_wide(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,38 @@
+"""torch.export, lowered to core ATen and run as a module."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from firstbad.backends.warm import TorchBackend
+from firstbad.locate.backend import Backend, Suspects
+
+
+def export_call(dynamic: bool, extra: str = "") -> str:
+    return (
+        f"torch.export.export(model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}{extra})"
+    )
+
+
+@dataclass(frozen=True)
+class Export(TorchBackend):
+    name = "export"
+    title = "torch.export"
+    last_stage = "decomposition"
+
+    decompose: bool = True
+    strict: bool | None = None
+
+    def recipe(self, dynamic: bool) -> str:
+        call = export_call(dynamic, "" if self.strict is None else f", strict={self.strict}")
+        return f"import torch\n\nprogram = {call}\ncompiled = program{'.run_decompositions()' * self.decompose}.module()"
+
+    def stages(self) -> Sequence[tuple[str, Backend]]:
+        return [("tracing", Export(decompose=False))]
+
+    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+        variants = {
+            "Use the program as it is traced, without decomposing it.": Export(decompose=False),
+            "Trace with Dynamo.": Export(strict=True),
+            "Trace without Dynamo.": Export(strict=False),
+        }
+        return ((sentence, variant) for sentence, variant in variants.items() if suspects.mended_by(variant))

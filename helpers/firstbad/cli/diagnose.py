@@ -1,0 +1,65 @@
+"""firstbad diagnose, and firstbad new"""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from firstbad import workbook
+
+FILE = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("model")
+@click.option(
+    "--backend",
+    metavar="NAME",
+    help="inductor, export or onnxruntime.  [default: inductor; onnxruntime for an .onnx file]",
+)
+@click.option(
+    "--reference",
+    type=FILE,
+    metavar="MODEL",
+    help="The .onnx file to judge by.  [default: the same one, unoptimised]",
+)
+@click.option("--inputs", type=FILE, metavar="FILE", help="An .npz file, or Polygraphy's JSON.")
+@click.option("--dtype", metavar="DTYPE", help="Cast the model and its inputs: float32, float16 or bfloat16.")
+@click.option("--locate-only", is_flag=True, help="Stop at the culprits, with no stage, workaround or repro.")
+@click.option(
+    "--out", type=FILE, metavar="DIR", help="The folder to write.  [default: a new one in outputs/]"
+)
+def diagnose(model: str, out: Path | None, **options: Any) -> None:
+    """Find the first bad operation of a model, a workaround and a small repro.
+
+    MODEL is file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Face folder. The function,
+    `build` by default, returns (model, inputs). Exits 0 for clean, 1 for wrong or crash, and 2 otherwise.
+    """
+    from firstbad.diagnosis import api, files
+
+    out = out or workbook.unused_folder(workbook.outputs(), "diagnosis")
+    earlier = files.own_files(out)
+    out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    diagnosis = api.diagnose(model, **options)
+    click.echo(repr(diagnosis), err=diagnosis.exit_code == 2)
+    if diagnosis.exit_code == 2 and earlier:
+        click.echo(f"\nThe earlier diagnosis in {out} is left as it was.", err=True)
+    else:
+        click.echo(f"\nReport: {diagnosis.save(out).absolute()}")
+    sys.exit(diagnosis.exit_code)
+
+
+@click.command()
+@click.argument("diagnosis_dir", type=FILE)
+@click.argument("name")
+def new(diagnosis_dir: Path, name: str) -> None:
+    """Turn a diagnosis into an investigation: notebooks/NAME.ipynb."""
+    from firstbad.diagnosis.notebook import write_investigation
+
+    path = write_investigation(diagnosis_dir, name)
+    click.echo(
+        f"Wrote {path}\nRun it across releases with: firstbad run {path.stem if path.parent.name == 'notebooks' else path}"
+    )

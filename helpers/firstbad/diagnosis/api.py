@@ -1,0 +1,78 @@
+"""The one call."""
+
+import importlib.util
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from firstbad.backends import backend_for
+from firstbad.diagnosis.request import Request
+from firstbad.diagnosis.result import Diagnosis
+from firstbad.diagnosis.steps import work_out
+from firstbad.errors import SetupError
+from firstbad.locate.backend import Backend
+from firstbad.locate.isolate import Died, isolated
+from firstbad.models.load import is_onnx
+from firstbad.report.status import Status
+
+
+def diagnose(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backend: str | Callable[..., Any] | Backend | None = None,
+    dtype: Any = None,
+    reference: str | Path | None = None,
+    inputs: str | Path | None = None,
+    locate_only: bool = False,
+    progress: bool = True,
+) -> Diagnosis:
+    """Is `model` wrong or crashing on `backend`, and if so where, and how can it ship?
+
+    model: a torch.nn.Module, a function, or a MODEL as the command line takes it.
+    args: a tuple, a dict of keywords, or a list of those to try in order on one dynamic build.
+    backend: "inductor" (the default), "export", "onnxruntime", or your own callable. That takes (model),
+        (model, args) or (model, args, kwargs), and returns what to call in the model's place.
+    dtype: cast the model and its inputs first.
+    reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
+    locate_only: stop at the culprits, with no stage, workaround or repro.
+
+    The work is done in forked processes, so the model, its inputs and torch's state stay as they are.
+    Bad input, a random model and one that fails in eager give the outcome `error`, with the reason.
+    """
+    started = time.monotonic()
+    latest = Diagnosis("error", "", backend=backend if isinstance(backend, str) else "")
+    with Status(progress) as status, tempfile.TemporaryDirectory(prefix="firstbad-") as scratch:
+
+        def listen(news: str | Diagnosis) -> None:
+            nonlocal latest
+            if isinstance(news, str):
+                status.show(news)
+            else:
+                latest = news
+
+        try:
+            chosen = backend_for(backend, is_onnx(model))
+            request = Request(model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch)
+            if absent := [name for name in request.packages if not importlib.util.find_spec(name)]:
+                install = f"pip install {' '.join(absent).replace('_', '-')}"
+                return replace(
+                    latest, outcome="skipped", summary=f"{absent[0]} is not installed. Run `{install}`."
+                )
+            result = isolated(lambda tell: work_out(request, tell), listen)
+        except SetupError as error:
+            result = _interrupted(latest, str(error))
+    if isinstance(result, Died):
+        result = _interrupted(latest, f"The process died ({result.cause}) while {status.doing}.")
+    return replace(result, seconds=round(time.monotonic() - started, 1))
+
+
+def _interrupted(latest: Diagnosis, reason: str) -> Diagnosis:
+    """A verdict that was reached stands, even if the search after it was cut short."""
+    if latest.summary:
+        return replace(latest, notes=[*latest.notes, f"The search ended early. {reason}"])
+    return replace(latest, summary=reason)

@@ -1,0 +1,100 @@
+"""What was asked of `diagnose`, and the model that it comes to."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from firstbad.errors import SetupError, unknown
+from firstbad.locate.backend import Backend
+from firstbad.locate.graph import Model
+from firstbad.locate.isolate import can_fork
+from firstbad.locate.sources import shorten
+from firstbad.models.inputs import read_inputs
+from firstbad.models.load import as_calls, as_module, existing, is_onnx, load_torch
+
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    args: Any
+    kwargs: Mapping[str, Any] | None
+    backend: Backend
+    dtype: Any
+    reference: str | Path | None
+    inputs: str | Path | None
+    locate_only: bool
+    scratch: str  # removed by the caller, whatever becomes of the processes that write there
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.model, str | Path)
+
+    @property
+    def label(self) -> str:
+        if self.is_named:
+            return shorten(str(self.model))
+        return getattr(self.model, "__name__", type(getattr(self.model, "_orig_mod", self.model)).__name__)
+
+    @property
+    def packages(self) -> list[str]:
+        own = ["onnx", "onnx_ir", "onnxruntime"] if is_onnx(self.model) else ["torch"]
+        own += ["transformers"] * (self.is_named and str(self.model).startswith("hf:"))
+        return list(dict.fromkeys([*own, *self.backend.packages]))
+
+    def load(self) -> Model:
+        return self._load_onnx() if is_onnx(self.model) else self._load_torch()
+
+    def _load_onnx(self) -> Model:
+        from firstbad.onnx_graphs.model import OnnxModel
+
+        if self.dtype:
+            raise SetupError("An .onnx file has its dtypes built in. Leave out --dtype, or export it again.")
+        if self.reference and not is_onnx(self.reference):
+            raise SetupError("The reference of an .onnx file must be another .onnx file.")
+        given = self.args or self.kwargs
+        feeds = (
+            read_inputs(existing(self.inputs))
+            if self.inputs
+            else [given]
+            if isinstance(given, Mapping)
+            else given
+        )
+        if feeds and not all(isinstance(feed, Mapping) for feed in feeds):
+            raise SetupError("The inputs of an .onnx file must be a dict of arrays, or a list of those.")
+        return OnnxModel(
+            existing(self.model), existing(self.reference) if self.reference else None, feeds or None
+        )
+
+    def _load_torch(self) -> Model:
+        import torch
+        import torch._dynamo  # every trial needs it, so import it once
+
+        from firstbad.torch_graphs.model import TorchModel, mark_varying
+        from firstbad.torch_graphs.problem import cast
+
+        if self.reference:
+            raise SetupError(
+                "A torch model is judged against itself in eager. --reference is for .onnx files."
+            )
+        dtype = str(self.dtype).removeprefix("torch.") if self.dtype else None
+        if dtype and dtype not in DTYPES:
+            raise unknown("dtype", dtype, DTYPES)
+        model, inputs = load_torch(str(self.model)) if self.is_named else (self.model, self.args)
+        if self.inputs:
+            feeds = [
+                {key: torch.from_numpy(x) for key, x in feed.items()}
+                for feed in read_inputs(existing(self.inputs))
+            ]
+            inputs = [tuple(feed.values()) if "arr_0" in feed else feed for feed in feeds]
+        elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
+            inputs = self.args
+        module, calls = as_module(model), mark_varying(as_calls(inputs, self.kwargs))
+        if dtype:
+            module, calls = cast(
+                module if can_fork() else copy.deepcopy(module), calls, getattr(torch, dtype)
+            )
+        return TorchModel(module, calls, stateless=self.backend.stateless)

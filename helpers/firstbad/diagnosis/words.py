@@ -1,0 +1,86 @@
+"""A diagnosis in plain text, and as an issue to paste."""
+
+import platform
+import re
+import textwrap
+from typing import TYPE_CHECKING
+
+from firstbad.records import Culprit
+
+if TYPE_CHECKING:
+    from firstbad.diagnosis.result import Diagnosis
+
+MOST_LISTED = 8
+
+
+def place(culprit: Culprit) -> str:
+    return "an unnamed module" if culprit.module is None else culprit.module or "the model's own forward"
+
+
+def sentence(culprit: Culprit) -> str:
+    ops, where = ", ".join(culprit.ops), place(culprit) + (f", at {culprit.source}" if culprit.source else "")
+    step = "" if culprit.step is None else f" It sets in at step {culprit.step}."
+    stage = f" The fault enters at this stage: {culprit.stage}." if culprit.stage else ""
+    if culprit.minimal:
+        return f"{ops} in {where}.{step}{stage}"
+    return f"Not narrowed down. The smallest region that is proven is {where}{f' ({ops})' * bool(ops)}.{step}{stage}"
+
+
+def repro_sentence(diagnosis: "Diagnosis") -> str:
+    repro = diagnosis.repro
+    if not repro:
+        return ""
+    state = (
+        "shows the bug in a fresh process" if repro.confirmed else "did NOT show the bug in a fresh process"
+    )
+    if repro.values_file:
+        values = f"Only your real values trigger it. They are in {repro.values_file}: send that only if you choose to."
+        return f"repro.py {state}. {values}"
+    return f"repro.py {state}, and holds none of your weights or inputs."
+
+
+def in_text(diagnosis: "Diagnosis") -> str:
+    parts = [f"{diagnosis.outcome}: {diagnosis.summary}"]
+    for culprit in diagnosis.culprits[:MOST_LISTED]:
+        parts.append(f"Culprit: {sentence(culprit)}" + f"\n    {culprit.code}" * bool(culprit.code))
+    if (more := len(diagnosis.culprits) - MOST_LISTED) > 0:
+        parts.append(f"And {more} more, in diagnosis.json.")
+    if workaround := diagnosis.workaround:
+        parts.append(
+            f"Workaround, proven on the whole model: {workaround.summary}\n\n{textwrap.indent(workaround.text, '    ')}"
+        )
+    text = "\n\n".join(filter(None, [*parts, repro_sentence(diagnosis), *diagnosis.notes]))
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", " ", text)
+
+
+def _fenced(text: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.strip()}\n{fence}"
+
+
+def issue(diagnosis: "Diagnosis") -> str:
+    """It names operations, and none of the user's modules, files or values."""
+    culprits, repro = diagnosis.culprits, diagnosis.repro
+    main = next(
+        (each for each in culprits if each.outcome == diagnosis.outcome), culprits[0] if culprits else None
+    )
+    ops = ", ".join(f"`{re.sub(r'[^A-Za-z0-9_.]', '', op)}`" for op in main.ops) if main else "a model"
+    symptom = "Crash" if diagnosis.outcome == "crash" else "Wrong result"
+    stage = f" The fault enters at this stage: {main.stage}." if main and main.stage else ""
+    parts = [
+        f"# [{diagnosis.backend}] {symptom} with {ops}",
+        "## Symptom",
+        f"The reference runs, but the `{diagnosis.backend}` backend "
+        + ("fails." if diagnosis.outcome == "crash" else "silently gives another result.")
+        + stage,
+        "## Repro",
+        _fenced(repro.script, "python") if repro else "The bug did not show outside the original model.",
+    ]
+    if repro and repro.values_file:
+        parts.append(f"Seeded values do not trigger it. The script needs `{repro.values_file}` beside it.")
+    parts += ["## Expected", "The same result as the reference, within rounding.", "## Actual"]
+    shown = repro.output if repro and diagnosis.outcome != "crash" and not repro.values_file else ""
+    parts.append(_fenced(shown.removeprefix("The bug shows:") or diagnosis.detail))
+    versions = [f"- {package} {version}" for package, version in diagnosis.versions.items()]
+    parts += ["## Versions", "\n".join([*versions, f"- {platform.system()} {platform.machine()}"])]
+    return "\n\n".join(parts) + "\n"

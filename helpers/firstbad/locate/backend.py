@@ -1,0 +1,62 @@
+"""The contract of a backend.
+
+A backend is a recipe: a few lines of Python that turn `model` into `compiled`. The same lines are run
+in each trial, written into repro.py, and shown as a workaround, so what the user pastes is what was proven.
+"""
+
+import json
+import keyword
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """What a backend is told when it is asked for workarounds."""
+
+    stage: str | None
+    modules: tuple[str, ...]  # the guilty ones that can be addressed by name
+    has_children: bool  # does the model call any module?
+    lowered: tuple[str, ...]  # the primitive operations in them
+    mended_by: Callable[["Backend"], bool]  # tries a variant on the small repros alone
+
+
+class Backend:
+    name: ClassVar[str]
+    title: ClassVar[str]  # how a sentence refers to it
+    packages: ClassVar[tuple[str, ...]] = ("torch",)
+    last_stage: ClassVar[str | None] = None
+    flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
+    stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
+
+    def recipe(self, dynamic: bool) -> str:
+        """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`."""
+        raise NotImplementedError
+
+    def build(self, model: Any, args: Any = (), kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
+        names = {"model": model, "args": args, "kwargs": kwargs or {}, "dynamic_shapes": dynamic_shapes}
+        exec(self.recipe(dynamic_shapes is not None), names)
+        return names["compiled"]
+
+    def warm_up(self) -> None:
+        """Pay once for the imports and set-up that every forked trial would otherwise pay for."""
+
+    def check_ran(self) -> None:
+        """Raise SetupError if the last build left the model as it was, which would pass for `clean`."""
+
+    def stages(self) -> Sequence[tuple[str, "Backend"]]:
+        """Variants that stop after each stage but the last. The first to show the bug names its stage."""
+        return ()
+
+    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, "Backend"]]:
+        """Variants that might avoid the bug, smallest change first, each with a sentence."""
+        yield from ()
+
+
+def module_source(name: str) -> str:
+    """The expression for a module of `model`."""
+    parts = name.split(".") if name else []
+    if all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
+        return ".".join(["model", *parts])
+    return f"model.get_submodule({json.dumps(name, ensure_ascii=False)})"

@@ -1,0 +1,114 @@
+"""Every build of a diagnosis happens here: isolated, counted, and never twice."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from firstbad.locate.backend import Backend
+from firstbad.locate.compare import worst
+from firstbad.locate.expected import Leaves
+from firstbad.locate.failure import DIED, Failure
+from firstbad.locate.graph import Graph, Node, Problem, Wiring
+from firstbad.locate.isolate import Died, side_by_side
+from firstbad.locate.trial import Trial
+
+T = TypeVar("T")
+NEARLY_ALL = 0.9  # a build of this share of the operations counts as a full one
+MOST_AT_ONCE = 4
+
+
+def judge(problem: Problem, backend: Backend, seen: list[Leaves] | None = None) -> Trial:
+    """Build and run in this process. The leaves of each call are added to `seen`."""
+    try:
+        expected = problem.expected()
+    except Exception as error:
+        return Trial("other", failure=Failure.of(error))
+    results: list[Leaves] = []
+    failure = None
+    try:
+        results.extend(problem.run(backend))  # keeps the calls before a failure
+    except Exception as error:
+        failure = Failure.of(error)
+    comparisons = [wanted.compare(actual) for wanted, actual in zip(expected, results, strict=False)]
+    if seen is not None:
+        seen += results
+    for call, comparison in enumerate(comparisons):
+        if comparison.wrong:
+            return Trial("wrong", comparison, call=call)
+    if failure:
+        return Trial("crash", failure=failure, call=len(results))
+    return Trial("clean", worst(comparisons))
+
+
+def death(died: Died) -> Trial:
+    return Trial("crash", failure=Failure(DIED, f"the process was killed ({died.cause})"))
+
+
+@dataclass
+class Lab:
+    backend: Backend
+    say: Callable[[str], None]
+    builds: int = 0
+    full_builds: int = 0
+
+    def attempt(self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
+        self.builds += len(works)
+        self.full_builds += len(works) * full
+        return side_by_side(works)
+
+    def trial(self, make: Callable[[], Problem], backend: Backend | None = None, full: bool = False) -> Trial:
+        return self.trials([make], backend, full)[0]
+
+    def trials(
+        self, makers: Sequence[Callable[[], Problem]], backend: Backend | None = None, full: bool = False
+    ) -> list[Trial]:
+        def work(make: Callable[[], Problem]) -> Trial:
+            try:
+                problem = make()
+            except Exception as error:  # a part that cannot stand alone says nothing about the backend
+                return Trial("other", failure=Failure.of(error))
+            return judge(problem, backend or self.backend)
+
+        results = self.attempt([partial(work, make) for make in makers], full)
+        return [death(each) if isinstance(each, Died) else each for each in results]
+
+
+class Bench:
+    """Trials on parts of one graph."""
+
+    def __init__(self, lab: Lab, graph: Graph) -> None:
+        self.lab, self.graph, self.wiring = lab, graph, Wiring(graph)
+        self._known: dict[tuple[Node, ...], Trial] = {}
+        self._at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
+
+    def is_full(self, nodes: Sequence[Node]) -> bool:
+        return len(nodes) >= NEARLY_ALL * len(self.graph.nodes)
+
+    def maker(self, nodes: Sequence[Node]) -> Callable[[], Problem]:
+        return partial(self.graph.cut, nodes, self.wiring.outputs_of(nodes))
+
+    def trial(self, nodes: Sequence[Node]) -> Trial:
+        self._run([tuple(nodes)])
+        return self._known[tuple(nodes)]
+
+    def first(
+        self, candidates: Iterable[Sequence[Node]], accept: Callable[[Trial], Any]
+    ) -> list[Node] | None:
+        """The first candidate whose trial is accepted. Small ones are tried several at a time."""
+        pending = map(tuple, candidates)
+        while batch := list(islice(pending, self._at_once)):
+            known = self._known.get(batch[0])
+            if not (known and accept(known)) and not any(map(self.is_full, batch)):
+                self._run(batch)
+            for nodes in batch:
+                if accept(self.trial(nodes)):
+                    return list(nodes)
+        return None
+
+    def _run(self, batch: list[tuple[Node, ...]]) -> None:
+        if new := [nodes for nodes in dict.fromkeys(batch) if nodes not in self._known]:
+            trials = self.lab.trials([self.maker(nodes) for nodes in new], full=self.is_full(new[0]))
+            self._known.update(zip(new, trials, strict=True))

@@ -1,0 +1,55 @@
+"""Build once with taps, then replay: the error that each group makes, apart from the error it inherits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.graph import Given, Node, inputs_of
+from firstbad.locate.isolate import Died
+from firstbad.locate.lab import Bench, judge
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Both in multiples of what rounding explains. None where it could not be measured."""
+
+    made: float | None = None
+    inherited: float | None = None
+
+
+def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
+    """One reading for each group. The taps can hide a bug, so a quiet reading clears nobody."""
+    nodes = [node for group in groups for node in group]
+    taps = [bench.wiring.outputs_of(group) for group in groups]
+
+    def work() -> list[Reading]:
+        seen: list[Leaves] = []
+        try:
+            tapped = bench.graph.cut(nodes, [value for values in taps for value in values])
+        except Exception:
+            return []
+        trial = judge(tapped, bench.lab.backend, seen)
+        if not trial.comparison:
+            return []
+        actual, expected = seen[trial.call], tapped.expected()[trial.call]
+        drift = {
+            name: expected.compare_one(name, actual[name]).excess for name in expected.eager if name in actual
+        }
+        return [
+            Reading(
+                _replay(bench, group, values, actual, trial.call),
+                max((drift.get(value, 0.0) for value in inputs_of(group)), default=0.0),
+            )
+            for group, values in zip(groups, taps, strict=True)
+        ]
+
+    (readings,) = bench.lab.attempt([work], full=bench.is_full(nodes))
+    return [Reading()] * len(groups) if isinstance(readings, Died) or not readings else readings
+
+
+def _replay(bench: Bench, group: Sequence[Node], taps: list[str], actual: Leaves, call: int) -> float | None:
+    try:
+        expected: Expected = bench.graph.cut(group, taps, Given(actual, call)).expected()[0]
+        return max((expected.compare_one(name, actual[name]).excess for name in taps), default=None)
+    except Exception:
+        return None  # the reference cannot take what the backend handed on, such as a wrong shape

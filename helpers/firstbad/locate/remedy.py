@@ -1,0 +1,97 @@
+"""Once the faults are known: the stage at which they enter, a workaround, and a repro."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from firstbad.locate.backend import Backend, Suspects
+from firstbad.locate.graph import Draft, Model, module_of
+from firstbad.locate.lab import Bench
+from firstbad.locate.search import Fault
+from firstbad.locate.trial import Trial
+from firstbad.records import BUG_SHOWED, Repro
+
+MOST_FULL_PROOFS = 6
+
+
+def stage_of(bench: Bench, model: Model, fault: Fault) -> str | None:
+    lab = bench.lab
+    lab.say("finding the stage")
+    stands_alone = fault.module is None and bench.trial(fault.nodes).shows(fault.trial)
+    make = bench.maker(fault.nodes) if stands_alone else model.part(fault.module or "")
+    undecided: list[str] = []
+    for stage, variant in lab.backend.stages():
+        trial = lab.trial(make, variant, full=not stands_alone and not fault.module)
+        if trial.shows(fault.trial):
+            return " or ".join([*undecided, stage])
+        # A later stage that passes clears the earlier ones. One that fails in another way clears nothing.
+        undecided = [] if trial.outcome == "clean" else [*undecided, stage]
+    return " or ".join([*undecided, lab.backend.last_stage]) if lab.backend.last_stage else None
+
+
+def work_around(
+    bench: Bench, model: Model, faults: Sequence[Fault], stage: str | None
+) -> tuple[str, Backend, Trial] | None:
+    """The first of the backend's suggestions that makes the whole model `clean`."""
+    lab = bench.lab
+    kinds = {tuple(node.op for node in fault.nodes): fault for fault in faults if fault.module is None}
+    small = [bench.maker(fault.shown_by) for fault in kinds.values()]
+
+    def mended_by(variant: Backend) -> bool:
+        return all(lab.trial(make, variant).outcome == "clean" for make in small)
+
+    modules = [module_of(fault.nodes) if fault.module is None else fault.module for fault in faults]
+    suspects = Suspects(
+        stage=stage,
+        modules=tuple(dict.fromkeys(name for name in modules if name is not None and model.has_module(name))),
+        has_children=any(len(node.scope) > 1 for node in bench.graph.nodes),
+        lowered=tuple(
+            dict.fromkeys(op for fault in faults for node in fault.nodes for op in (node.op, *node.lowered))
+        ),
+        mended_by=mended_by,
+    )
+    lab.say("looking for a workaround")
+    for _, (sentence, variant) in zip(
+        range(MOST_FULL_PROOFS), lab.backend.workarounds(suspects), strict=False
+    ):
+        lab.say("proving a workaround on the whole model")
+        if (proof := lab.trial(lambda: model, variant, full=True)).outcome == "clean":
+            return sentence, variant, proof
+    return None
+
+
+def write_repro(bench: Bench, fault: Fault) -> Repro | None:
+    """The first draft that shows the bug, confirmed by running its script in a fresh process."""
+    lab, nodes = bench.lab, fault.shown_by
+    lab.say("writing the repro")
+    if not nodes:
+        return None
+    bug = bench.trial(nodes)
+    if bug.outcome not in BUG_SHOWED or (fault.module is not None and not bug.shows(fault.trial)):
+        return None  # the bug needs the model's own code
+    unconfirmed = None
+    for draft in bench.graph.drafts(nodes, bench.wiring.outputs_of(nodes), lab.backend):
+        if (trial := lab.trial(draft.problem, full=bench.is_full(nodes))).shows(bug):
+            lab.say("confirming the repro in a fresh process")
+            repro = _confirm(draft, trial)
+            if repro.confirmed:
+                return repro
+            if unconfirmed:
+                break
+            unconfirmed = repro
+    return unconfirmed
+
+
+def _confirm(draft: Draft, trial: Trial) -> Repro:
+    script = draft.script(trial)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "repro.py").write_text(script, encoding="utf-8")
+        values = draft.save_values(folder) if draft.save_values else None
+        done = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True)
+        # Python also exits 1 on an uncaught exception, so the script must have had its say.
+        confirmed = done.returncode == 1 and "The bug shows" in done.stdout
+        said = done.stdout[done.stdout.find("The bug shows") :].strip() if confirmed else ""
+        return Repro(script, confirmed, said, values, (folder / values).read_bytes() if values else b"")

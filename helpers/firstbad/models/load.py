@@ -1,0 +1,152 @@
+"""Every form of MODEL, as something that the search can work on."""
+
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from firstbad.errors import SetupError, unknown
+from firstbad.locate.sources import shorten
+
+if TYPE_CHECKING:
+    import torch
+
+    from firstbad.torch_graphs.problem import Call
+
+FORMS = "file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Face folder"
+INPUT_FORMS = "a tuple, a dict of keywords, or a list of those"
+
+
+def is_onnx(model: Any) -> bool:
+    return (
+        isinstance(model, str | Path)
+        and str(model).lower().endswith(".onnx")
+        and not str(model).startswith("hf:")
+    )
+
+
+def existing(path: str | Path) -> Path:
+    found = Path(path).expanduser().absolute()
+    if not found.is_file():
+        raise SetupError(f"There is no file {path}. Check the path.")
+    return found
+
+
+def load_torch(name: str) -> tuple[Any, Any]:
+    """The model and inputs that a MODEL other than an .onnx file stands for."""
+    if name.startswith("hf:") or (Path(name).expanduser() / "config.json").is_file():
+        from firstbad.models.hugging_face import load_pretrained
+
+        return load_pretrained(name.removeprefix("hf:"))
+    if script := re.fullmatch(r"(.+\.py)(?::(\w*))?", name, re.DOTALL):
+        return _call_builder(existing(script[1]), script[2] or "build")
+    if name.lower().endswith(".pt2"):
+        return _load_program(existing(name))
+    if Path(name).is_dir():
+        raise SetupError(f"The folder {name} has no config.json. A MODEL is {FORMS}.")
+    raise SetupError(f"{name} is not a MODEL. Give {FORMS}.")
+
+
+def _call_builder(path: Path, function: str) -> tuple[Any, Any]:
+    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "firstbad_user_model"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that it can import its neighbours
+    sys.argv[:] = [str(path)]
+    _users_code(lambda: spec.loader.exec_module(module), path)  # type: ignore[union-attr]
+    if not callable(getattr(module, function, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == name]
+        functions = [key for key in own if not isinstance(vars(module)[key], type)]
+        raise unknown("function", function, functions, f"{path.name} needs one that returns (model, inputs).")
+    built = _users_code(getattr(module, function), path)
+    if not (isinstance(built, tuple | list) and len(built) == 2 and callable(built[0])):
+        kinds = (
+            f"({', '.join(type(each).__name__ for each in built)})"
+            if isinstance(built, tuple)
+            else type(built).__name__
+        )
+        raise SetupError(f"{function}() in {path.name} returned {kinds}. It must return (model, inputs).")
+    return built[0], built[1]
+
+
+def _users_code(run: Callable[[], Any], path: Path) -> Any:
+    try:
+        return run()
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        place = shorten(str(path)) + (f":{lines[-1]}" if lines else "")
+        message = str(error).partition("\n")[0]
+        raise SetupError(f"{place} raised {type(error).__name__}: {message}. Mend that first.") from error
+
+
+def _load_program(path: Path) -> tuple[Any, Any]:
+    import torch
+
+    from firstbad.torch_compat import mark_dynamic
+    from firstbad.torch_graphs.problem import Call
+
+    try:
+        program = torch.export.load(path)
+    except Exception as error:
+        advice = "Save it with torch.export.save, from this release of torch."
+        raise SetupError(f"{path.name} cannot be loaded ({type(error).__name__}). {advice}") from error
+    if not program.example_inputs:
+        return program.module(), None
+    placeholders = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
+    examples = torch.utils._pytree.tree_leaves(program.example_inputs)
+    for name, example in zip(program.graph_signature.user_inputs, examples, strict=False):
+        if isinstance(example, torch.Tensor):
+            sizes = placeholders[name].meta["val"].shape
+            mark_dynamic(example, [dim for dim, size in enumerate(sizes) if not isinstance(size, int)])
+    return program.module(), Call(*program.example_inputs)
+
+
+def as_module(model: Any) -> "torch.nn.Module":
+    import torch
+
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if isinstance(model, torch.nn.Module):
+        return vars(model)["_modules"].get("_orig_mod", model)  # or the reference would be compiled too
+    if not callable(model):
+        raise SetupError(f"A {type(model).__name__} is not a model. Give a torch.nn.Module or a function.")
+    function = getattr(model, "_torchdynamo_orig_callable", model)
+
+    class Function(torch.nn.Module):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+    return Function().eval()
+
+
+def as_calls(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list["Call"]:
+    import torch
+
+    from firstbad.torch_graphs.problem import Call
+
+    def one(each: Any) -> Call:
+        if isinstance(each, Call):
+            return each
+        if isinstance(each, Mapping):
+            return Call((), {**each, **(kwargs or {})})
+        if isinstance(each, tuple) or (isinstance(each, torch.Tensor) and each is inputs):
+            return Call(tuple(each) if isinstance(each, tuple) else (each,), dict(kwargs or {}))
+        what = type(each).__name__ if each is inputs else f"list of {type(each).__name__}"
+        raise SetupError(f"The inputs are a {what}. They must be {INPUT_FORMS}.")
+
+    if inputs is None or (isinstance(inputs, list) and not inputs):
+        raise SetupError(f"There are no inputs. Give {INPUT_FORMS}.")
+    calls = [one(each) for each in (inputs if isinstance(inputs, list) else [inputs])]
+    order = list(calls[0].kwargs)  # an export takes its keywords in one order
+    return [
+        Call(call.args, {key: call.kwargs[key] for key in order})
+        if call.kwargs.keys() == set(order)
+        else call
+        for call in calls
+    ]

@@ -1,0 +1,1 @@
+"""An ONNX file as the search sees it. Never imports torch."""

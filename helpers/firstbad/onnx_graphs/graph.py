@@ -1,0 +1,62 @@
+"""An ONNX model as a graph that the search can cut, each piece with its own piece of the reference."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from firstbad.locate.backend import Backend
+from firstbad.locate.graph import Draft, Given, Node, inputs_of, needed
+from firstbad.onnx_graphs import repro
+from firstbad.onnx_graphs.net import Net
+from firstbad.onnx_graphs.pairing import pair_values
+from firstbad.onnx_graphs.problem import Feed, OnnxProblem, run_unoptimised
+
+
+class OnnxGraph:
+    def __init__(self, model: Net, reference: Net, reference_feeds: Sequence[Feed]) -> None:
+        self.model, self.reference, self._feeds = model, reference, reference_feeds
+        self.outputs = set(model.outputs)
+        self.nodes = needed(model.nodes(), self.outputs, always=lambda _: False)
+        self._theirs = reference.nodes()
+        self._pairs = pair_values(model, reference)
+        # The reference's values, by its own names, for each call.
+        self._values = {name: [feed[name] for feed in reference_feeds] for name in reference.inputs}
+
+    def can_judge(self, value: str) -> bool:
+        return value in self._pairs
+
+    def prepare(self, nodes: Sequence[Node]) -> None:
+        self._compute([self._pairs[name] for node in nodes for name in node.reads if name in self._pairs])
+
+    def _compute(self, names: Sequence[str]) -> None:
+        if missing := [name for name in dict.fromkeys(names) if name not in self._values]:
+            piece = self.reference.piece(needed(self._theirs, missing, lambda _: False), missing, self._feeds)
+            results = run_unoptimised(piece, self._feeds)
+            self._values |= {name: [result[at] for result in results] for at, name in enumerate(missing)}
+
+    def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> OnnxProblem:
+        inputs = [name for name in inputs_of(nodes) if name not in self.model.weights]
+        tapped = {name: given.values[name] for name in inputs if given and name in given.values}
+        self._compute([self._pairs[name] for name in inputs if name not in tapped])
+        feeds: list[dict[str, np.ndarray]] = [
+            {
+                name: tapped[name] if name in tapped else self._values[self._pairs[name]][call]
+                for name in inputs
+            }
+            for call in ([given.call] if given else range(len(self._feeds)))
+        ]
+        their_feeds = [{self._pairs[name]: value for name, value in feed.items()} for feed in feeds]
+        counterparts = [self._pairs[name] for name in outputs]
+        open_to_them = [node for node in self._theirs if not set(node.makes) & their_feeds[0].keys()]
+        theirs = needed(open_to_them, counterparts, always=lambda _: False)
+        if self.model is self.reference:
+            theirs = list(nodes)
+        # A KeyError here means that the reference needs more than these nodes read: they cannot be judged alone.
+        reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
+        model = self.model.piece(nodes, outputs, feeds)
+        return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts)
+
+    def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
+        problem = self.cut(nodes, outputs)
+        pairs = {name: self._pairs[name] for name in problem.feeds[0]}
+        return repro.drafts(problem, pairs, self.model is self.reference, backend, nodes)

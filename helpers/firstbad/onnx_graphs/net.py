@@ -1,0 +1,180 @@
+"""An ONNX graph with its weights kept apart, so that a piece of it is cheap to make."""
+
+import ast
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from firstbad.errors import SetupError
+from firstbad.locate.graph import Node, inputs_of
+from firstbad.locate.sources import user_line
+
+VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape"}
+PROTOBUF_LIMIT = 1_500_000_000
+Dims = Sequence[int | str | None] | None
+
+
+@dataclass(frozen=True)
+class Port:
+    dtype: int  # an onnx.TensorProto type
+    dims: Dims
+
+
+@dataclass(frozen=True)
+class Net:
+    protos: Sequence[onnx.NodeProto]
+    weights: Mapping[str, Any]  # arrays, or tensors that become arrays
+    inputs: Mapping[str, Port]
+    outputs: Sequence[str]
+    declared: Mapping[str, Port]  # what the file says of each value
+    opsets: Mapping[str, int]
+    ir_version: int
+
+    @classmethod
+    def load(cls, path: Path) -> "Net":
+        try:
+            model = ir.load(path)
+            if not model.graph.outputs:
+                raise ValueError("it has no outputs")
+            for step in (
+                passes.InlinePass(),
+                passes.NameFixPass(),
+                passes.TopologicalSortPass(),
+                passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+                passes.LiftSubgraphInitializersToMainGraphPass(),
+            ):
+                model = step(model).model
+        except Exception as error:
+            reason = str(error.__cause__ or error).partition("\n")[0]
+            raise SetupError(
+                f"{path.name} cannot be read as an ONNX model ({reason}). Export it again."
+            ) from error
+        graph = model.graph
+        values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+        declared = {str(value.name): _port(value) for value in values if value.dtype is not None}
+        weights = {name: value.const_value for name, value in graph.initializers.items()}
+        return cls(
+            [ir.serde.serialize_node(node) for node in graph],
+            weights,
+            {str(value.name): _port(value) for value in graph.inputs if value.name not in weights},
+            [str(value.name) for value in graph.outputs],
+            declared,
+            dict(model.opset_imports),
+            model.ir_version,
+        )
+
+    def nodes(self) -> list[Node]:
+        return [self._node(index, proto) for index, proto in enumerate(self.protos)]
+
+    def _node(self, index: int, proto: onnx.NodeProto) -> Node:
+        metadata = {each.key: each.value for each in proto.metadata_props}
+        reads = tuple(dict.fromkeys(reads_of(proto)))
+        shapes = [
+            self.weights[name].shape if name in self.weights else self.declared.get(name) for name in reads
+        ]
+        return Node(
+            index,
+            proto.op_type,
+            reads,
+            tuple(filter(None, proto.output)),
+            _scope(proto.name, metadata),
+            *user_line(metadata.get("pkg.torch.onnx.stack_trace", "")),
+            form=repr((proto.op_type, [str(each) for each in proto.attribute], shapes)),
+            is_view=proto.op_type in VIEWS,
+        )
+
+    def piece(
+        self, nodes: Sequence[Node], outputs: Sequence[str], feeds: Sequence[Mapping[str, Any]]
+    ) -> "Net":
+        """Those nodes alone. `feeds` has examples of their inputs, for the types and the sizes that vary."""
+        outside = [
+            *inputs_of(nodes),
+            *(name for name in outputs if not any(name in node.makes for node in nodes)),
+        ]
+        weights = {name: self.weights[name] for name in outside if name in self.weights}
+        inputs = {
+            name: self._port_of(name, [feed[name] for feed in feeds])
+            for name in outside
+            if name not in weights
+        }
+        return replace(
+            self,
+            protos=[self.protos[node.index] for node in nodes],
+            weights=weights,
+            inputs=inputs,
+            outputs=outputs,
+        )
+
+    def _port_of(self, name: str, examples: Sequence[np.ndarray]) -> Port:
+        declared = self.declared[name].dims if name in self.declared else None
+        sizes = zip(*(each.shape for each in examples), strict=False)
+        dims = declared or [seen[0] if len(set(seen)) == 1 else None for seen in sizes]
+        return Port(onnx.helper.np_dtype_to_tensor_dtype(examples[0].dtype), dims)
+
+    def proto(self) -> onnx.ModelProto:
+        """The model without its weights."""
+        inputs = [
+            onnx.helper.make_tensor_value_info(name, port.dtype, port.dims)
+            for name, port in self.inputs.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
+        opsets = [onnx.helper.make_opsetid(*each) for each in self.opsets.items()]
+        graph = onnx.helper.make_graph(self.protos, "main", inputs, outputs)
+        return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(self.ir_version, 4))
+
+    def save(self, path: Path) -> Path:
+        model = self.proto()
+        arrays = {name: np.asarray(weight) for name, weight in self.weights.items()}
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()
+        )
+        is_large = sum(array.nbytes for array in arrays.values()) > PROTOBUF_LIMIT
+        onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
+        return path
+
+
+def _port(value: ir.Value) -> Port:
+    dims = (
+        None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    )
+    return Port(int(value.dtype or 0), dims)
+
+
+def subgraphs(proto: onnx.NodeProto) -> Iterable[onnx.GraphProto]:
+    return [graph for each in proto.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def reads_of(proto: onnx.NodeProto) -> list[str]:
+    """Its inputs, and what the bodies of an If or a Loop take from around it."""
+    names = list(filter(None, proto.input))
+    for graph in subgraphs(proto):
+        local: Collection[str] = {*(each.name for each in (*graph.input, *graph.initializer))}.union(
+            *(node.output for node in graph.node)
+        )
+        inner = [
+            *(name for node in graph.node for name in reads_of(node)),
+            *(each.name for each in graph.output),
+        ]
+        names += [name for name in inner if name not in local]
+    return names
+
+
+def _scope(name: str, metadata: Mapping[str, str]) -> tuple[str, ...]:
+    if "pkg.torch.onnx.name_scopes" in metadata:  # the last is the node's own name
+        return tuple(map(str, ast.literal_eval(metadata["pkg.torch.onnx.name_scopes"])[:-1]))
+    if not re.fullmatch(r"(/[\w.]+)+", name):
+        return ()
+    # The TorchScript exporter writes /encoder/layer.0/attention/MatMul, and /block/block.0/Relu.
+    scope, previous = [""], ""
+    for part in name.split("/")[1:-1]:
+        own = part.removeprefix(f"{previous}.") if previous else part
+        scope.append(f"{scope[-1]}.{own}".lstrip("."))
+        previous = part
+    return tuple(scope)

@@ -1,0 +1,214 @@
+"""repro.py for an ONNX graph: a few make_node calls, with seeded values."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from firstbad.locate.backend import Backend
+from firstbad.locate.graph import Draft, Node
+from firstbad.locate.scripts import SEEDS, render_script, split_imports
+from firstbad.locate.stand_ins import number_source, sketch
+from firstbad.locate.trial import Trial
+from firstbad.onnx_graphs.net import Net
+from firstbad.onnx_graphs.problem import OnnxProblem
+
+VALUES_FILE = "values.npz"
+LOAD = f'np.load(Path(__file__).with_name("{VALUES_FILE}"))'
+MOST_SETTINGS = 8
+
+
+def drafts(
+    problem: OnnxProblem,
+    pairs: Mapping[str, str],
+    own_reference: bool,
+    backend: Backend,
+    nodes: Sequence[Node],
+) -> Iterator[Draft]:
+    model = problem.model
+    assert isinstance(model, Net)
+    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
+    # The reference shares each weight that it has in common with the model, whatever it is called there.
+    theirs = {}
+    for name, weight in problem.reference.weights.items():
+        array = np.asarray(weight)
+        twins = (key for key in (name, *weights) if key in weights and _equal(weights[key], array))
+        theirs[name] = next(twins, f"reference {name}")
+        weights.setdefault(theirs[name], array)
+    inputs = {
+        f"{name} in call {at}": value for at, feed in enumerate(problem.feeds) for name, value in feed.items()
+    }
+    keys = {name: f"value_{at}" for at, name in enumerate(weights | inputs)}
+
+    def draft(seed: int, real: Mapping[str, np.ndarray]) -> Draft:
+        def entry(name: str, key: str, is_weight: bool) -> str:
+            array = (weights | inputs)[key]
+            return f"{name!r}: {f'{LOAD}[{keys[key]!r}]' if key in real else _array_source(array, seed, is_weight)},"
+
+        lines = [f"rng = np.random.default_rng({seed})", "WEIGHTS = {"]
+        lines += [f"    {entry(name, name, True)}" for name in weights]
+        lines += ["}", "FEEDS = ["]
+        for at, feed in enumerate(problem.feeds):
+            lines += [
+                "    {",
+                *(f"        {entry(name, f'{name} in call {at}', False)}" for name in feed),
+                "    },",
+            ]
+        values = "\n".join([*lines, "]"])
+        stored = {keys[key]: array for key, array in real.items()}
+
+        def made() -> OnnxProblem:
+            names: dict[str, Any] = {"np": np, "stored": stored}
+            exec(values.replace(LOAD, "stored"), names)
+            found, feeds = names["WEIGHTS"], names["FEEDS"]
+            return OnnxProblem(
+                replace(model, weights={name: found[name] for name in model.weights}),
+                feeds,
+                problem.names,
+                replace(problem.reference, weights={name: found[key] for name, key in theirs.items()}),
+                [{pairs[name]: value for name, value in feed.items()} for feed in feeds],
+                problem.counterparts,
+            )
+
+        def script(trial: Trial) -> str:
+            imports, recipe = split_imports(backend.recipe(False))
+            imports += ["import numpy as np", "import onnx", "import onnxruntime"]
+            imports.append("from onnx import TensorProto, helper, numpy_helper")
+            helpers, _, recipe = recipe.rpartition("\n\n\n")
+            ours = {name: name for name in model.inputs}
+            graphs = {"faulty": _graph_source(model, {name: name for name in model.weights}, model.outputs)}
+            if not own_reference:
+                graphs["reference"] = _graph_source(problem.reference, theirs, problem.reference.outputs)
+                ours = {
+                    theirs_: name for name, theirs_ in pairs.items() if theirs_ in problem.reference.inputs
+                }
+            return render_script(
+                "onnx.jinja",
+                made(),
+                trial,
+                backend,
+                nodes,
+                imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
+                values=values,
+                graphs=graphs,
+                reference_inputs=None
+                if all(key == name for key, name in ours.items()) and len(ours) == len(model.inputs)
+                else ours,
+                counterparts=None
+                if list(problem.counterparts) == list(problem.reference.outputs)
+                else [problem.reference.outputs.index(name) for name in problem.counterparts],
+                opsets=dict(model.opsets),
+                ir_version=max(model.ir_version, 4),
+                helpers=helpers,
+                recipe=re.sub(r"^compiled = ", "return ", recipe, flags=re.MULTILINE),
+                values_file=VALUES_FILE if real else None,
+            )
+
+        return Draft(made, script, partial(_save, stored) if real else None)
+
+    yield from (draft(seed, {}) for seed in range(SEEDS))
+    private = {name: array for name, array in weights.items() if not _is_setting(array)}
+    yield from (draft(0, real) for real in [inputs, private] * bool(inputs and private) + [inputs | private])
+
+
+def _equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a, b)
+
+
+def _save(stored: dict[str, Any], folder: Path) -> str:
+    np.savez(folder / VALUES_FILE, **stored)
+    return VALUES_FILE
+
+
+def _is_setting(array: np.ndarray) -> bool:
+    """Shapes, axes, exponents and epsilons are part of the code. A learned number is not so round."""
+    if array.size > MOST_SETTINGS or array.ndim > 1:
+        return False
+    if array.dtype.kind in "biu":
+        return True
+    tolerance = np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0
+
+    def is_round(number: float) -> bool:
+        near = (math.isclose(x, float(f"{x:.2g}"), rel_tol=4 * tolerance) for x in (number, number * number))
+        return not 1e-30 < abs(number) < 1e30 or any(near)
+
+    return array.dtype.kind == "f" and all(map(is_round, array.reshape(-1).tolist()))
+
+
+def _array_source(array: np.ndarray, seed: int, is_weight: bool) -> str:
+    shape, dtype = array.shape, f'"{array.dtype.name}"'
+    # An integer vector among the inputs of a piece is usually a shape, which nothing else can stand in for.
+    if _is_setting(array) and (
+        is_weight or (array.dtype == np.int64 and array.size <= 6 and abs(array).max(initial=0) < 100)
+    ):
+        numbers = [
+            number_source(float(str(x))) if array.dtype.kind == "f" else repr(x.item())
+            for x in array.reshape(-1)
+        ]
+        return f"np.array({'[' + ', '.join(numbers) + ']' if array.ndim else numbers[0]}, {dtype})"
+    found = sketch(array, seed)
+    numbers = [number_source(each) for each in found.numbers]
+    match found.kind:
+        case "full":
+            return f"np.full({shape}, {numbers[0]}, {dtype})"
+        case "tril" | "triu":
+            code = f"np.where(np.{found.kind}(np.ones({shape}), {numbers[0]}), {numbers[1]}, {numbers[2]})"
+        case "mask":
+            code = f"np.where(rng.random({shape}) < {numbers[0]}, {numbers[1]}, {numbers[2]})"
+        case "count":
+            code = f"np.broadcast_to(np.arange({shape[-1]}), {shape})"
+        case "distinct":
+            code = f"{numbers[0]} + rng.choice({found.numbers[1] - found.numbers[0] + 1}, {shape}, replace=False)"
+        case "integers":
+            code = f"rng.integers({numbers[0]}, {numbers[1]}, {shape}, endpoint=True)"
+        case "normal":
+            code = f"rng.normal(0, {numbers[0]}, {shape}).clip({numbers[1]}, {numbers[2]})"
+        case _:
+            code = f"rng.uniform({numbers[0]}, {numbers[1]}, {shape})"
+    return f"np.array({code}, {dtype})"
+
+
+def _graph_source(net: Net, weights: Mapping[str, str], outputs: Sequence[str]) -> dict[str, Any]:
+    inputs = [
+        f"helper.make_tensor_value_info({name!r}, TensorProto.{onnx.TensorProto.DataType.Name(port.dtype)}, {port.dims})"
+        for name, port in net.inputs.items()
+    ]
+    return {
+        "nodes": list(map(_node_source, net.protos)),
+        "inputs": inputs,
+        "outputs": list(outputs),
+        "weights": dict(weights),
+    }
+
+
+def _node_source(proto: onnx.NodeProto) -> str:
+    attributes = {
+        each.name: _attribute_source(onnx.helper.get_attribute_value(each)) for each in proto.attribute
+    }
+    settings = [
+        f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}"
+        for name, text in attributes.items()
+    ]
+    settings += [f"domain={proto.domain!r}"] * bool(proto.domain)
+    return f"helper.make_node({', '.join([repr(proto.op_type), repr(list(proto.input)), repr(list(proto.output)), *settings])})"
+
+
+def _attribute_source(value: Any) -> str:
+    match value:
+        case list():
+            return f"[{', '.join(map(_attribute_source, value))}]"
+        case onnx.GraphProto():
+            return f"onnx.parser.parse_graph({onnx.printer.to_text(value)!r})"
+        case onnx.TensorProto():
+            return f"numpy_helper.from_array({_array_source(onnx.numpy_helper.to_array(value), 0, True)})"
+        case bytes():
+            return repr(value.decode(errors="replace"))
+        case float():
+            return number_source(float(str(np.float32(value))))
+    return repr(value)

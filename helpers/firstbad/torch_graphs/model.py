@@ -1,0 +1,175 @@
+"""The user's whole torch model."""
+
+import copy
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from firstbad.errors import SetupError
+from firstbad.locate.backend import Backend
+from firstbad.locate.failure import Failure
+from firstbad.locate.graph import Graph, Problem
+from firstbad.locate.leaves import leaves
+from firstbad.locate.sources import shorten, user_line
+from firstbad.locate.trial import CLEARLY_WRONG, Trial
+from firstbad.torch_compat import mark_dynamic, no_cached_graphs
+from firstbad.torch_graphs.graph import TapeGraph
+from firstbad.torch_graphs.problem import INPUT, Call, TorchProblem
+from firstbad.torch_graphs.shadow import Shadow
+from firstbad.torch_graphs.state import fresh, frozen, restoring
+from firstbad.torch_graphs.tape import is_loaded_program
+
+
+@dataclass
+class Visit:
+    """One call of one module."""
+
+    name: str
+    parent: str | None
+    call: Call
+    output: Any = None
+
+
+class TorchModel(TorchProblem):
+    def check_reference(self) -> None:
+        """Raise SetupError for a model that no backend could be judged on."""
+        generators = _generators()
+        try:
+            expected = self.expected()
+        except Exception as error:
+            failure = Failure.of(error)
+            source, _ = user_line(failure.trace)
+            at = f" at {shorten(source)}" if source else ""
+            advice = "No backend is to blame: check that the inputs fit the model."
+            raise SetupError(
+                f"The model fails in eager{at}, with {str(failure).rstrip('.')}. {advice}"
+            ) from error
+        if not self._changed and all(name.startswith(INPUT) for name in expected[0].eager):
+            raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
+        if generators != _generators():
+            self.check_repeats()
+        if self._changed and not self.stateless and len(self.calls) == 1:
+            # A backend can keep its state out of sight, but the next call shows it.
+            self.calls, self._expected, once = self.calls * 2, None, (self.calls, expected)
+            try:
+                self.expected()
+            except Exception:
+                self.calls, self._expected = once  # such as a cache that is now full
+
+    def check_repeats(self) -> None:
+        for expected, again in zip(self.expected(), self.run_eager(Shadow()), strict=True):
+            if expected.compare({name: frozen(leaf) for name, leaf in again.items()}).wrong:
+                training = [name or "the model" for name, each in self.model.named_modules() if each.training]
+                advice = "Call model.eval() first." if training else "Pass the random values in as inputs."
+                raise SetupError(
+                    f"The model is random: two eager runs differ, so no backend is to blame. {advice}"
+                )
+
+    def notes(self) -> list[str]:
+        if self.stateless and self._changed:
+            state = ", ".join(sorted(self._changed)[:3])
+            return [
+                f"The model writes to its own state ({state}). The export keeps none, so only outputs are judged."
+            ]
+        return []
+
+    def graph(self, call: int) -> Graph:
+        return TapeGraph(self, call)
+
+    def has_module(self, name: str) -> bool:
+        return not is_loaded_program(self.model)
+
+    @cached_property
+    def _visits(self) -> list[list[Visit]]:
+        visits = []
+        for call in map(fresh, self.calls):
+            with restoring(self.model), torch.no_grad(), _visiting(self.model) as found:
+                self.model(*call.args, **call.kwargs)
+            visits.append(found)
+        return visits
+
+    def called_by(self, module: str) -> Sequence[str]:
+        return list(dict.fromkeys(visit.name for visit in self._visits[0] if visit.parent == module))
+
+    def part(self, module: str) -> Callable[[], Problem]:
+        if not module:
+            return lambda: self
+        calls = [next((v.call for v in visits if v.name == module), None) for visits in self._visits]
+        inner = self.model.get_submodule(module)
+        return lambda: TorchProblem(
+            inner, mark_varying([call for call in calls if call]), stateless=self.stateless
+        )
+
+    def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
+        try:
+            untouched = copy.deepcopy(self.model)  # the backend may change the model that it is given
+            with no_cached_graphs(), torch.no_grad():
+                model, compiled = self.build(backend)
+                with _visiting(compiled if isinstance(compiled, torch.nn.Module) else model) as visits:
+                    for call in map(fresh, self.calls):
+                        compiled(*call.args, **call.kwargs)
+        except Exception:
+            return {}  # this backend does not run the model's modules
+        modules = dict(untouched.named_modules())
+        guilty: dict[str, Trial] = {}
+        for visit in visits:
+            try:
+                (expected,) = TorchProblem(modules[visit.name], [visit.call], stateless=True).expected()
+            except Exception:
+                continue
+            comparison = expected.compare(leaves(visit.output))
+            if comparison.wrong and visit.name:
+                guilty.setdefault(visit.name, Trial("wrong", comparison))
+        innermost = {
+            name: trial for name, trial in guilty.items() if not any(x.startswith(f"{name}.") for x in guilty)
+        }
+        return {name: trial for name, trial in innermost.items() if trial.excess > CLEARLY_WRONG} or innermost
+
+
+@contextmanager
+def _visiting(model: torch.nn.Module) -> Iterator[list[Visit]]:
+    """Note the inputs and output of each module call."""
+    visits: list[Visit] = []
+    running: list[Visit] = []
+
+    @torch.compiler.disable
+    def enter(name: str, args: Any, kwargs: Any) -> None:
+        running.append(Visit(name, running[-1].name if running else None, fresh(Call(args, kwargs))))
+        visits.append(running[-1])
+
+    @torch.compiler.disable
+    def leave(output: Any) -> None:
+        running.pop().output = fresh(output)
+
+    with ExitStack() as hooks:
+        for path, module in getattr(model, "_orig_mod", model).named_modules():
+            before = lambda _, args, kwargs, name=path: enter(name, args, kwargs)  # noqa: E731
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: leave(output)))
+        yield visits
+
+
+def mark_varying(calls: Sequence[Call]) -> list[Call]:
+    """Copies of the calls, with each dimension that differs between them marked as dynamic."""
+    calls = [fresh(call) for call in calls]
+    tensors = [call.tensors() for call in calls]
+    for name in tensors[0]:
+        versions = [each[name] for each in tensors if name in each]
+        if len({each.ndim for each in versions}) == 1:
+            sizes = zip(*(each.shape for each in versions), strict=True)
+            dims = [dim for dim, seen in enumerate(sizes) if len(set(seen)) > 1]
+            for each in versions:
+                mark_dynamic(each, dims)
+    return calls
+
+
+def _generators() -> Any:
+    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state().tolist(), cuda, random.getstate(), pickle.dumps(np.random.get_state())

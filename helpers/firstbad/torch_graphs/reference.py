@@ -1,0 +1,50 @@
+"""Run torch code as the reference: in eager, with its float64 shadow."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+
+from firstbad.locate.compare import compare
+from firstbad.locate.expected import Expected, Leaves
+from firstbad.torch_graphs.close_calls import Nudge
+from firstbad.torch_graphs.shadow import Shadow
+from firstbad.torch_graphs.state import frozen
+
+NUDGES = [Nudge(seed, sign) for seed in range(3) for sign in (1, -1)]
+
+
+def expect(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expected]:
+    """`run(shadow)` yields the leaves of each call, which it makes inside `with shadow:`."""
+
+    def rerun(nudge: Nudge | None) -> list[Leaves]:
+        return [{name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(nudge))]
+
+    @cache
+    def nudged() -> list[list[Leaves]]:
+        runs: list[list[Leaves]] = []
+        # The other way may lead out of range, and then it is not one that a backend took unnoticed.
+        for nudge in [None, *NUDGES] if shadow.made_decisions else ():
+            with contextlib.suppress(Exception):
+                runs.append(rerun(nudge))
+            # A backend may have changed the model since. Then these runs would excuse its very fault.
+            if nudge is None and not (runs and all(map(_repeats, runs[0], expected))):
+                return []
+        return runs
+
+    def other_ways(call: int) -> Callable[[], Iterator[Leaves]]:
+        return lambda: (calls[call] for calls in nudged())
+
+    shadow = Shadow()
+    expected = [
+        Expected(
+            {name: frozen(leaf) for name, leaf in found.items()},
+            {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
+            other_ways(call),
+        )
+        for call, found in enumerate(run(shadow))
+    ]
+    return expected
+
+
+def _repeats(again: Leaves, expected: Expected) -> bool:
+    return not compare(again, expected.eager, expected.exact).wrong

@@ -1,0 +1,194 @@
+"""repro.py for a torch program: the same source that the search built, with seeded values."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firstbad.locate.backend import Backend
+from firstbad.locate.graph import Draft, Node
+from firstbad.locate.leaves import as_array
+from firstbad.locate.scripts import SEEDS, render_script, split_imports
+from firstbad.locate.stand_ins import number_source, sketch
+from firstbad.locate.trial import Trial
+from firstbad.torch_graphs.problem import Call, TorchProblem
+from firstbad.torch_graphs.program import Program
+
+VALUES_FILE = "values.pt"
+LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True)'
+Values = Sequence[dict[str, torch.Tensor]]  # for each call
+
+
+def drafts(
+    program: Program,
+    values: Values,
+    dynamic: dict[str, list[int]],
+    backend: Backend,
+    nodes: Sequence[Node],
+    writes: bool,
+) -> Iterator[Draft]:
+    def draft(seed: int, real: dict[str, torch.Tensor]) -> Draft:
+        model = _model_source(program, values, dynamic, seed, real)
+
+        def problem() -> TorchProblem:
+            names: dict[str, Any] = {
+                "__name__": "repro",
+                "torch": torch,
+                "F": torch.nn.functional,
+                **program.objects,
+            }
+            names["stored"] = real
+            exec(model.replace(LOAD, "stored"), names)
+            module, calls = names["make"]()
+            return TorchProblem(module, [Call(args) for args in calls], stateless=backend.stateless)
+
+        def script(trial: Trial) -> str:
+            made = problem()
+            imports, build = _build_source(backend, list(dynamic.values()))
+            imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
+            imports += ["import torch.nn.functional as F"] * ("F." in model)
+            return render_script(
+                "torch.jinja",
+                made,
+                trial,
+                backend,
+                nodes,
+                imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
+                model=model,
+                build=build,
+                example=next(at for at, call in enumerate(made.calls) if call is made.example()),
+                writes=writes,
+                values_file=VALUES_FILE if real else None,
+            )
+
+        return Draft(problem, script, partial(_save, real) if real else None)
+
+    for seed in range(SEEDS):
+        yield draft(seed, {})
+    inputs = {
+        _key(name, at, program): each[name] for at, each in enumerate(values) for name in program.inputs
+    }
+    held = {_key(name, 0, program): values[0][name] for name in program.held}
+    # Give away as little as possible: the inputs alone, the weights alone, and only then both.
+    for real in [inputs, held] * bool(inputs and held) + [inputs | held]:
+        yield draft(0, {key: tensor.detach().cpu().contiguous().clone() for key, tensor in real.items()})
+
+
+def _save(real: dict[str, torch.Tensor], folder: Path) -> str:
+    torch.save(real, folder / VALUES_FILE)
+    return VALUES_FILE
+
+
+def _key(name: str, call: int, program: Program) -> str:
+    return (program.inputs | program.held)[name] + (f"_call{call}" if call else "")
+
+
+def _model_source(
+    program: Program, values: Values, dynamic: dict[str, list[int]], seed: int, real: dict[str, torch.Tensor]
+) -> str:
+    def make(name: str, call: int) -> str:
+        key, tensor = _key(name, call, program), values[call][name]
+        return _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
+
+    lines = [f"def real(name):\n    return {LOAD}[name].clone()\n\n"] if real else []
+    lines.append("class Repro(torch.nn.Module):")
+    if program.held:
+        lines += ["    def __init__(self):", "        super().__init__()"]
+        for name, attribute in program.held.items():
+            if isinstance(values[0][name], torch.nn.Parameter):
+                grad = "" if values[0][name].requires_grad else ", requires_grad=False"
+                lines.append(f"        self.{attribute} = torch.nn.Parameter({make(name, 0)}{grad})")
+            else:
+                lines.append(f'        self.register_buffer("{attribute}", {make(name, 0)})')
+        lines.append("")
+    forward = program.forward.replace("    pass\n", "    pass  # the model branches on this value\n")
+    lines += [textwrap.indent(forward, "    "), "", "def make():", f"    torch.manual_seed({seed})"]
+    calls = []
+    for call in range(len(values)):
+        for name in program.inputs:
+            lines.append(f"    {_key(name, call, program)} = {make(name, call)}")
+            lines += [
+                f"    torch._dynamo.maybe_mark_dynamic({_key(name, call, program)}, {dim})"
+                for dim in dynamic[name]
+            ]
+        keys = [_key(name, call, program) for name in program.inputs]
+        calls.append(f"({', '.join(keys)}{',' * (len(keys) == 1)})")
+    return "\n".join([*lines, f"    return Repro().eval(), [{', '.join(calls)}]"])
+
+
+def _build_source(backend: Backend, dynamic: list[list[int]]) -> tuple[list[str], str]:
+    imports, recipe = split_imports(backend.recipe(any(dynamic)))
+    helpers, _, recipe = recipe.rpartition(
+        "\n\n\n"
+    )  # functions that the recipe defines stay at the top level
+    recipe = re.sub(r", kwargs=kwargs|, \*\*kwargs", "", recipe)
+    if "dynamic_shapes" in recipe:
+        each = ["{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}" for dims in dynamic]
+        recipe = f"dynamic_shapes = ({', '.join(each)}{',' * (len(each) == 1)})\n{recipe}"
+    if re.search(r"\bkwargs\b", recipe):
+        recipe = f"kwargs = {{}}\n{recipe}"
+    last = re.sub(r"^compiled = (.*)\Z", r"return \1", recipe, flags=re.MULTILINE)
+    body = textwrap.indent(last if last != recipe else f"{recipe}\nreturn compiled", "    ")
+    return imports, f"{helpers}\n\n\ndef build(model, args):\n{body}".lstrip()
+
+
+def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
+    """An expression for a tensor with this one's shape, strides, dtype and range."""
+    expanded = [size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    pick = tuple(slice(0, 1) if repeats else slice(None) for repeats in expanded)
+    core = tensor[pick] if any(expanded) else tensor
+    if values and any(expanded):
+        values += f"[{', '.join(':1' if repeats else ':' for repeats in expanded)}]"
+    code = values or _seeded(core, seed)
+    in_memory = sorted(range(core.ndim), key=lambda dim: -core.stride(dim))
+    if not core.is_contiguous() and not values and core.permute(in_memory).is_contiguous():
+        back = tuple(in_memory.index(dim) for dim in range(core.ndim))
+        code = f"{_seeded(core.permute(in_memory), seed)}.permute{back}"
+    elif not core.is_contiguous():
+        dtype = "" if core.dtype == torch.float32 else f", dtype={core.dtype}"
+        code = f"torch.empty_strided({tuple(core.shape)}, {core.stride()}{dtype}).copy_({code})"
+    if tensor.device.type != "cpu":
+        code += f'.to("{tensor.device}")'
+    return f"{code}.expand{tuple(tensor.shape)}" if any(expanded) else code
+
+
+def _seeded(tensor: torch.Tensor, seed: int) -> str:
+    shape, found = tuple(tensor.shape), sketch(as_array(tensor), seed)
+    numbers = [number_source(each) for each in found.numbers]
+    dtype: torch.dtype | None = torch.float32
+    match found.kind:
+        case "full":
+            return f"torch.full({shape}, {numbers[0]}, dtype={tensor.dtype})"
+        case "tril" | "triu" | "mask":
+            code = f"torch.ones({shape}, dtype=torch.bool).{found.kind}({numbers[0]})"
+            code, dtype = (
+                f"(torch.rand({shape}) < {numbers[0]})" if found.kind == "mask" else code,
+                torch.bool,
+            )
+            if found.numbers[1:] != (1, 0):
+                code, dtype = f"torch.where({code}, {numbers[1]}, {numbers[2]})", None
+        case "count":
+            code, dtype = (
+                f"torch.arange({shape[-1]})" + f".repeat{(*shape[:-1], 1)}" * (len(shape) > 1),
+                torch.int64,
+            )
+        case "distinct" if found.numbers[1] - found.numbers[0] >= tensor.numel() - 1:
+            count, start = (
+                found.numbers[1] - found.numbers[0] + 1,
+                f" + {numbers[0]}" * bool(found.numbers[0]),
+            )
+            code, dtype = f"(torch.randperm({count})[:{tensor.numel()}].view({shape}){start})", torch.int64
+        case "distinct" | "integers":
+            code, dtype = (
+                f"torch.randint({numbers[0]}, {min(found.numbers[1] + 1, 2**63 - 1)}, {shape})",
+                torch.int64,
+            )
+        case "normal":
+            code = f"torch.normal(0, {numbers[0]}, {shape}).clamp({numbers[1]}, {numbers[2]})"
+        case _:
+            code = f"torch.empty({shape}).uniform_({numbers[0]}, {numbers[1]})"
+    return code if dtype == tensor.dtype else f"{code}.to({tensor.dtype})"
