@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from firstbad import Reference
 from firstbad.errors import SetupError
 from firstbad.locate.failure import Failure
-from firstbad.torch_graphs.shadow import Shadow
 from firstbad.records import Run
+from firstbad.torch_graphs.shadow import Shadow
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

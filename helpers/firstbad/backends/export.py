@@ -24,7 +24,8 @@ class Export(TorchBackend):
 
     def recipe(self, dynamic: bool) -> str:
         call = export_call(dynamic, "" if self.strict is None else f", strict={self.strict}")
-        return f"import torch\n\nprogram = {call}\ncompiled = program{'.run_decompositions()' * self.decompose}.module()"
+        lowered = ".run_decompositions()" * self.decompose
+        return f"import torch\n\nprogram = {call}\ncompiled = program{lowered}.module()"
 
     def stages(self) -> Sequence[tuple[str, Backend]]:
         return [("tracing", Export(decompose=False))]

@@ -60,6 +60,4 @@ def new(diagnosis_dir: Path, name: str) -> None:
     from firstbad.diagnosis.notebook import write_investigation
 
     path = write_investigation(diagnosis_dir, name)
-    click.echo(
-        f"Wrote {path}\nRun it across releases with: firstbad run {path.stem if path.parent.name == 'notebooks' else path}"
-    )
+    click.echo(f"Wrote {path}\nRun it across releases with: firstbad run {path.stem}")

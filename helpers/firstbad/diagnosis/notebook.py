@@ -76,6 +76,7 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
     ops = ", ".join(f"`{re.sub(r'[^A-Za-z0-9_.]', '', op)}`" for op in culprit.ops)
     symptom = "crashes on" if diagnosis.outcome == "crash" else "gives a wrong result for"
     versions = ", ".join(f"{package} {version}" for package, version in diagnosis.versions.items())
+    package = "onnxruntime" if is_onnx or culprit.stage in ("optimiser", "runtime") else "torch"
     cells = [
         new_markdown_cell(
             f"# The {diagnosis.backend} backend {symptom} {ops}\n\n"
@@ -90,14 +91,13 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
         new_code_cell("\n\n\n".join(definitions)),
         new_markdown_cell(
             "## Where it enters, and how to avoid it\n\n"
-            "The diagnosis judges the repro against its reference, with no tolerance to choose. Where the bug "
-            "shows, it names the stage at which the fault enters, and proves a workaround if it finds one."
+            "The diagnosis judges the repro against its reference, with no tolerance to choose. "
+            "Where the bug shows, it names the stage at which the fault enters, "
+            "and proves a workaround if it finds one."
         ),
         new_code_cell(call),
         new_markdown_cell("## The verdict"),
-        new_code_cell(
-            f'record(diagnosis, package="{"onnxruntime" if is_onnx or culprit.stage in ("optimiser", "runtime") else "torch"}")'
-        ),
+        new_code_cell(f'record(diagnosis, package="{package}")'),
     ]
     metadata = {
         "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},

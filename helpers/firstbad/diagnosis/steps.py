@@ -112,9 +112,8 @@ def _investigate(
     faults = sorted(faults, key=lambda fault: fault.nodes[-1].index if fault.nodes else 0)
     notes = list(found.notes)
     if search.faults and search.unexplained:
-        notes.append(
-            f"The model still fails without these operations, and that was not located: {search.unexplained.detail}"
-        )
+        rest = search.unexplained.detail
+        notes.append(f"The model still fails without these operations, and that was not located: {rest}")
     found = replace(
         found, culprits=list(map(_culprit, faults)), rows=_rows(search, faults) or found.rows, notes=notes
     )

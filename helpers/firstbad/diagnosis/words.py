@@ -23,7 +23,8 @@ def sentence(culprit: Culprit) -> str:
     stage = f" The fault enters at this stage: {culprit.stage}." if culprit.stage else ""
     if culprit.minimal:
         return f"{ops} in {where}.{step}{stage}"
-    return f"Not narrowed down. The smallest region that is proven is {where}{f' ({ops})' * bool(ops)}.{step}{stage}"
+    region = f"{where} ({ops})" if ops else where
+    return f"Not narrowed down. The smallest region that is proven is {region}.{step}{stage}"
 
 
 def repro_sentence(diagnosis: "Diagnosis") -> str:
@@ -34,8 +35,8 @@ def repro_sentence(diagnosis: "Diagnosis") -> str:
         "shows the bug in a fresh process" if repro.confirmed else "did NOT show the bug in a fresh process"
     )
     if repro.values_file:
-        values = f"Only your real values trigger it. They are in {repro.values_file}: send that only if you choose to."
-        return f"repro.py {state}. {values}"
+        choice = f"They are in {repro.values_file}: send that only if you choose to."
+        return f"repro.py {state}. Only your real values trigger it. {choice}"
     return f"repro.py {state}, and holds none of your weights or inputs."
 
 
@@ -46,9 +47,8 @@ def in_text(diagnosis: "Diagnosis") -> str:
     if (more := len(diagnosis.culprits) - MOST_LISTED) > 0:
         parts.append(f"And {more} more, in diagnosis.json.")
     if workaround := diagnosis.workaround:
-        parts.append(
-            f"Workaround, proven on the whole model: {workaround.summary}\n\n{textwrap.indent(workaround.text, '    ')}"
-        )
+        parts.append(f"Workaround, proven on the whole model: {workaround.summary}")
+        parts.append(textwrap.indent(workaround.text, "    "))
     text = "\n\n".join(filter(None, [*parts, repro_sentence(diagnosis), *diagnosis.notes]))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", " ", text)
 

@@ -23,7 +23,13 @@ def split_imports(code: str) -> tuple[list[str], str]:
 
 
 def render_script(
-    template: str, problem: Problem, trial: Trial, backend: Backend, nodes: Sequence[Node], **values: Any
+    template: str,
+    problem: Problem,
+    trial: Trial,
+    backend: Backend,
+    nodes: Sequence[Node],
+    imports: Sequence[str],
+    **values: Any,
 ) -> str:
     names = list(dict.fromkeys(node.op.removeprefix("aten.") for node in nodes if not node.is_view))
     ops = ", ".join(re.sub(r"[^\w.]", "", name) for name in names[:6] or [nodes[-1].op])
@@ -40,6 +46,7 @@ def render_script(
         tolerance=_tolerance(problem, trial),
         message=_phrase(trial),
         kills=bool(trial.failure and trial.failure.kind == DIED),
+        imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
         **values,
     )
     ast.parse(script)

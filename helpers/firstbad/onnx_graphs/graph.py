@@ -51,7 +51,7 @@ class OnnxGraph:
         theirs = needed(open_to_them, counterparts, always=lambda _: False)
         if self.model is self.reference:
             theirs = list(nodes)
-        # A KeyError here means that the reference needs more than these nodes read: they cannot be judged alone.
+        # On a KeyError the reference needs more than these nodes read, so they cannot be judged alone.
         reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
         model = self.model.piece(nodes, outputs, feeds)
         return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts)

@@ -1,4 +1,4 @@
-"""Which value of a reference file answers to which value of the model. Names may have shifted between them."""
+"""Which value of a reference file answers to which value of the model. Names may have shifted."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

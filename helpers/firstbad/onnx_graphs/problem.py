@@ -103,7 +103,7 @@ class OnnxProblem:
 
 
 def _nearer(plain: Any, *moved: Any) -> Any:
-    """The moved run that strays least. A near tie tips in one of the two at most, and is no measure of rounding."""
+    """The moved run that strays least. A near tie, which is no measure of rounding, tips in one at most."""
     if not isinstance(plain, np.ndarray) or plain.dtype.kind != "f":
         return plain
     usable = [

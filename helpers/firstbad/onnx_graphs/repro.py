@@ -48,8 +48,9 @@ def drafts(
 
     def draft(seed: int, real: Mapping[str, np.ndarray]) -> Draft:
         def entry(name: str, key: str, is_weight: bool) -> str:
-            array = (weights | inputs)[key]
-            return f"{name!r}: {f'{LOAD}[{keys[key]!r}]' if key in real else _array_source(array, seed, is_weight)},"
+            if key in real:
+                return f"{name!r}: {LOAD}[{keys[key]!r}],"
+            return f"{name!r}: {_array_source((weights | inputs)[key], seed, is_weight)},"
 
         lines = [f"rng = np.random.default_rng({seed})", "WEIGHTS = {"]
         lines += [f"    {entry(name, name, True)}" for name in weights]
@@ -88,21 +89,20 @@ def drafts(
                 ours = {
                     theirs_: name for name, theirs_ in pairs.items() if theirs_ in problem.reference.inputs
                 }
+            same_inputs = ours == {name: name for name in model.inputs}
+            places = [problem.reference.outputs.index(name) for name in problem.counterparts]
+            same_outputs = places == list(range(len(problem.reference.outputs)))
             return render_script(
                 "onnx.jinja",
                 made(),
                 trial,
                 backend,
                 nodes,
-                imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
+                imports=imports,
                 values=values,
                 graphs=graphs,
-                reference_inputs=None
-                if all(key == name for key, name in ours.items()) and len(ours) == len(model.inputs)
-                else ours,
-                counterparts=None
-                if list(problem.counterparts) == list(problem.reference.outputs)
-                else [problem.reference.outputs.index(name) for name in problem.counterparts],
+                reference_inputs=None if same_inputs else ours,
+                counterparts=None if same_outputs else places,
                 opsets=dict(model.opsets),
                 ir_version=max(model.ir_version, 4),
                 helpers=helpers,
@@ -164,7 +164,8 @@ def _array_source(array: np.ndarray, seed: int, is_weight: bool) -> str:
         case "count":
             code = f"np.broadcast_to(np.arange({shape[-1]}), {shape})"
         case "distinct":
-            code = f"{numbers[0]} + rng.choice({found.numbers[1] - found.numbers[0] + 1}, {shape}, replace=False)"
+            count = found.numbers[1] - found.numbers[0] + 1
+            code = f"{numbers[0]} + rng.choice({count}, {shape}, replace=False)"
         case "integers":
             code = f"rng.integers({numbers[0]}, {numbers[1]}, {shape}, endpoint=True)"
         case "normal":
@@ -175,8 +176,9 @@ def _array_source(array: np.ndarray, seed: int, is_weight: bool) -> str:
 
 
 def _graph_source(net: Net, weights: Mapping[str, str], outputs: Sequence[str]) -> dict[str, Any]:
+    type_name = onnx.TensorProto.DataType.Name
     inputs = [
-        f"helper.make_tensor_value_info({name!r}, TensorProto.{onnx.TensorProto.DataType.Name(port.dtype)}, {port.dims})"
+        f"helper.make_tensor_value_info({name!r}, TensorProto.{type_name(port.dtype)}, {port.dims})"
         for name, port in net.inputs.items()
     ]
     return {
@@ -196,7 +198,8 @@ def _node_source(proto: onnx.NodeProto) -> str:
         for name, text in attributes.items()
     ]
     settings += [f"domain={proto.domain!r}"] * bool(proto.domain)
-    return f"helper.make_node({', '.join([repr(proto.op_type), repr(list(proto.input)), repr(list(proto.output)), *settings])})"
+    wiring = map(repr, (proto.op_type, list(proto.input), list(proto.output)))
+    return f"helper.make_node({', '.join([*wiring, *settings])})"
 
 
 def _attribute_source(value: Any) -> str:

@@ -75,9 +75,7 @@ class TorchModel(TorchProblem):
     def notes(self) -> list[str]:
         if self.stateless and self._changed:
             state = ", ".join(sorted(self._changed)[:3])
-            return [
-                f"The model writes to its own state ({state}). The export keeps none, so only outputs are judged."
-            ]
+            return [f"The model writes to its state ({state}). The export has none, so only outputs count."]
         return []
 
     def graph(self, call: int) -> Graph:

@@ -36,7 +36,7 @@ class TorchProblem:
         names: Sequence[str] | None = None,
         stateless: bool = False,
     ) -> None:
-        """`names` labels the outputs. If `stateless`, side effects are not judged and each call starts afresh."""
+        """`names` labels the outputs. If `stateless`, each call starts afresh and side effects pass."""
         self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
         self._expected: list[Expected] | None = None
         self._changed: set[str] = set()  # the state that eager writes to

@@ -57,7 +57,7 @@ def drafts(
                 trial,
                 backend,
                 nodes,
-                imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
+                imports=imports,
                 model=model,
                 build=build,
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),

@@ -1,4 +1,4 @@
-"""Make one tape serve several input shapes: a number that differs between them is traced to a tensor's size."""
+"""One tape for several input shapes: a number that differs between them is traced to a tensor's size."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

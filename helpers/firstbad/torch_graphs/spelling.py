@@ -12,9 +12,9 @@ from firstbad.torch_graphs.sizes import Size
 from firstbad.torch_graphs.tape import Ref, Step
 
 OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@", "pow": "**", "floordiv": "//",
-    "mod": "%", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
-    "ne": "!=",
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "matmul": "@", "pow": "**",
+    "floordiv": "//", "mod": "%", "and": "&", "or": "|", "xor": "^",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
 }  # fmt: skip
 HOMES = {"F": torch.nn.functional, "torch": torch, "torch._C._nn": torch._C._nn, "torch._VF": torch._VF}
 CASTS = {"float", "half", "double", "bfloat16", "long", "int", "bool", "byte", "type", "type_as"}
@@ -69,7 +69,7 @@ class Speller:
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return f"torch.ops.{function}"
         for prefix, home in HOMES.items():
-            if function is getattr(home, function.__name__, NotImplemented):
+            if getattr(home, function.__name__, None) is function:
                 return f"{prefix}.{function.__name__}"
         resolved = torch.overrides.resolve_name(function)
         return resolved.replace("torch.nn.functional.", "F.") if resolved else self._object(function)
