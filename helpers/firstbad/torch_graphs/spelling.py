@@ -68,9 +68,10 @@ class Speller:
     def _function(self, function: Any) -> str:
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return f"torch.ops.{function}"
+        name = function.__name__
         for prefix, home in HOMES.items():
-            if getattr(home, function.__name__, None) is function:
-                return f"{prefix}.{function.__name__}"
+            if getattr(home, name, None) is function:
+                return f"{prefix}.{name}"
         resolved = torch.overrides.resolve_name(function)
         return resolved.replace("torch.nn.functional.", "F.") if resolved else self._object(function)
 
