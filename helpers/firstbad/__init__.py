@@ -7,6 +7,11 @@ from typing import Any
 _HOMES = {
     "Diagnosis": "firstbad.diagnosis.result",
     "diagnose": "firstbad.diagnosis.api",
+    "check_fake_kernels": "firstbad.checks.fake_kernels",
+    "check_index_bounds": "firstbad.checks.index_bounds",
+    "index_bounds": "firstbad.checks.index_bounds",
+    "check_meta_tensors": "firstbad.checks.meta_tensors",
+    "watch_meta_tensors": "firstbad.checks.meta_tensors",
     "Reference": "firstbad.investigate.trials",
     "cold_compile": "firstbad.investigate.compiling",
     "plot_errors": "firstbad.report.plots",

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -22,6 +23,10 @@ def no_cached_graphs() -> Iterator[None]:
             yield
     finally:
         torch._dynamo.reset()
+
+
+def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
 
 
 def dynamic_dims(tensor: torch.Tensor) -> list[int]:

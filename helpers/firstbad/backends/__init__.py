@@ -1,6 +1,7 @@
 """One file for each backend. The contract is in firstbad.locate.backend."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -12,10 +13,23 @@ BACKENDS = {
     "inductor": ("inductor.Inductor", None),
     "export": ("export.Export", None),
     "onnxruntime": ("onnx_export.ExportedToOnnxRuntime", "onnx_runtime.OnnxRuntime"),
+    "decode": ("decode.Decode", None),
+    "eager": ("eager.Eager", None),
 }
 
 
-def backend_for(choice: str | Callable[..., Any] | Backend | None, onnx_file: bool) -> Backend:
+def backend_for(
+    choice: str | Callable[..., Any] | Backend | None, onnx_file: bool, **options: Any
+) -> Backend:
+    backend, given = _plain(choice, onnx_file), {name: x for name, x in options.items() if x is not None}
+    if foreign := [name for name in given if not hasattr(backend, name)]:
+        raise SetupError(
+            f"The backend {backend.name!r} takes no `{foreign[0]}`. Leave it out, or choose another."
+        )
+    return replace(backend, **given) if given else backend  # type: ignore[type-var]
+
+
+def _plain(choice: str | Callable[..., Any] | Backend | None, onnx_file: bool) -> Backend:
     if isinstance(choice, Backend):
         return choice
     if callable(choice):

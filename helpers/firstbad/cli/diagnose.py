@@ -17,7 +17,7 @@ FILE = click.Path(path_type=Path)
 @click.option(
     "--backend",
     metavar="NAME",
-    help="inductor, export or onnxruntime.  [default: inductor; onnxruntime for an .onnx file]",
+    help="inductor (the default), export, onnxruntime (the default for .onnx), decode or eager.",
 )
 @click.option(
     "--reference",
@@ -27,6 +27,8 @@ FILE = click.Path(path_type=Path)
 )
 @click.option("--inputs", type=FILE, metavar="FILE", help="An .npz file, or Polygraphy's JSON.")
 @click.option("--dtype", metavar="DTYPE", help="Cast the model and its inputs: float32, float16 or bfloat16.")
+@click.option("--steps", type=int, metavar="N", help="For decode: steps after the prompt.  [default: 16]")
+@click.option("--cache", metavar="KIND", help="For decode: static or dynamic.  [default: both]")
 @click.option("--locate-only", is_flag=True, help="Stop at the culprits, with no stage, workaround or repro.")
 @click.option(
     "--out", type=FILE, metavar="DIR", help="The folder to write.  [default: a new one in outputs/]"

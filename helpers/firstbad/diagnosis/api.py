@@ -12,11 +12,13 @@ from firstbad.backends import backend_for
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.steps import work_out
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend
 from firstbad.locate.isolate import Died, isolated
 from firstbad.models.load import is_onnx
 from firstbad.report.status import Status
+
+DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 def diagnose(
@@ -28,6 +30,9 @@ def diagnose(
     dtype: Any = None,
     reference: str | Path | None = None,
     inputs: str | Path | None = None,
+    steps: int | None = None,
+    cache: str | None = None,
+    loop: Callable[..., Any] | None = None,
     locate_only: bool = False,
     progress: bool = True,
 ) -> Diagnosis:
@@ -35,9 +40,11 @@ def diagnose(
 
     model: a torch.nn.Module, a function, or a MODEL as the command line takes it.
     args: a tuple, a dict of keywords, or a list of those to try in order on one dynamic build.
-    backend: "inductor" (the default), "export", "onnxruntime", or your own callable. That takes (model),
-        (model, args) or (model, args, kwargs), and returns what to call in the model's place.
-    dtype: cast the model and its inputs first.
+    backend: "inductor" (the default), "export", "onnxruntime", "decode", "eager", or your own callable.
+        That takes (model), (model, args) or (model, args, kwargs), and returns what to call instead.
+    dtype: cast the model and its inputs first. "eager" judges that cast against the original.
+    steps, cache, loop: for "decode". `cache` is "static" or "dynamic". `loop(model, *args, **kwargs)` is
+        your own decoding loop.
     reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
     locate_only: stop at the culprits, with no stage, workaround or repro.
 
@@ -56,7 +63,9 @@ def diagnose(
                 latest = news
 
         try:
-            chosen = backend_for(backend, is_onnx(model))
+            dtype = _dtype_name(dtype)
+            chosen = backend_for(backend, is_onnx(model), steps=steps, cache=cache, loop=loop)
+            chosen = chosen.in_dtype(dtype)
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch)
             if absent := [name for name in request.packages if not importlib.util.find_spec(name)]:
                 install = f"pip install {' '.join(absent).replace('_', '-')}"
@@ -69,6 +78,13 @@ def diagnose(
     if isinstance(result, Died):
         result = _interrupted(latest, f"The process died ({result.cause}) while {status.doing}.")
     return replace(result, seconds=round(time.monotonic() - started, 1))
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    name = str(dtype).removeprefix("torch.") if dtype else None
+    if name and name not in DTYPES:
+        raise unknown("dtype", name, DTYPES)
+    return name
 
 
 def _interrupted(latest: Diagnosis, reason: str) -> Diagnosis:

@@ -1,9 +1,9 @@
-"""The error made at each operation, beside the error that it inherited."""
+"""Where a diagnosis found the error: by operation, or by decoding step and layer."""
 
 import numpy as np
 import pandas as pd
 
-from firstbad.report.plots import Plot, label, plain
+from firstbad.report.plots import Plot, label, plain, plot_heat_maps
 from firstbad.report.style import GREY, INK, SKY, VERMILION
 
 MOST_ROWS = 36
@@ -50,3 +50,11 @@ def plot_operations(table: pd.DataFrame) -> Plot:
     )
     figure.legend(loc="outside lower right", frameon=False, fontsize=9, ncols=3)
     return figure
+
+
+def plot_steps(table: pd.DataFrame) -> Plot:
+    errors = table.pivot_table("excess", "layer", "step", aggfunc="max", sort=False)
+    errors = errors.reindex(columns=range(table["step"].max() + 1))
+    scale = "error, in multiples of what rounding explains"
+    title = "The error against a pass with no cache"
+    return plot_heat_maps({title: errors}, "decoding step (0 is the prompt)", "", (1e-2, 1e4), scale)

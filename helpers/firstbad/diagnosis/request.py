@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from firstbad.errors import SetupError, unknown
+from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Model
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.sources import shorten
 from firstbad.models.inputs import read_inputs
 from firstbad.models.load import as_calls, as_module, existing, is_onnx, load_torch
-
-DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Request:
     args: Any
     kwargs: Mapping[str, Any] | None
     backend: Backend
-    dtype: Any
+    dtype: str | None
     reference: str | Path | None
     inputs: str | Path | None
     locate_only: bool
@@ -80,9 +78,6 @@ class Request:
             raise SetupError(
                 "A torch model is judged against itself in eager. --reference is for .onnx files."
             )
-        dtype = str(self.dtype).removeprefix("torch.") if self.dtype else None
-        if dtype and dtype not in DTYPES:
-            raise unknown("dtype", dtype, DTYPES)
         model, inputs = load_torch(str(self.model)) if self.is_named else (self.model, self.args)
         if self.inputs:
             feeds = [
@@ -93,8 +88,8 @@ class Request:
         elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
             inputs = self.args
         module, calls = as_module(model), mark_varying(as_calls(inputs, self.kwargs))
-        if dtype:
+        if self.dtype and not self.backend.sets_dtype:
             module, calls = cast(
-                module if can_fork() else copy.deepcopy(module), calls, getattr(torch, dtype)
+                module if can_fork() else copy.deepcopy(module), calls, getattr(torch, self.dtype)
             )
         return TorchModel(module, calls, stateless=self.backend.stateless)

@@ -45,17 +45,26 @@ class Diagnosis:
         return 0 if self.outcome == "clean" else 1 if self.outcome in BUG_SHOWED else 2
 
     @property
+    def by_step(self) -> bool:
+        return any("step" in row for row in self.rows[:1])
+
+    @property
     def table(self) -> "pd.DataFrame":
-        """The error that each operation made and inherited, in multiples of what rounding explains."""
+        """The error that each operation made and inherited, in multiples of what rounding explains.
+
+        For decoding: the error of each layer at each step, as it is and in those multiples.
+        """
         from firstbad.report.style import Table
 
+        if self.by_step:
+            return Table(self.rows).astype({"error": float, "excess": float})
         columns = ["module", "operation", "source", "made", "inherited", "outcome"]
         return Table(self.rows, columns=columns).astype({"made": float, "inherited": float})
 
     def plot(self) -> "Plot":
-        from firstbad.diagnosis.picture import plot_operations
+        from firstbad.diagnosis.picture import plot_operations, plot_steps
 
-        return plot_operations(self.table)
+        return (plot_steps if self.by_step else plot_operations)(self.table)
 
     def save(self, folder: str | Path) -> Path:
         """Write index.html, diagnosis.json and, for a bug, repro.py and issue.md. Returns the page's path."""

@@ -19,12 +19,16 @@ def place(culprit: Culprit) -> str:
 
 def sentence(culprit: Culprit) -> str:
     ops, where = ", ".join(culprit.ops), place(culprit) + (f", at {culprit.source}" if culprit.source else "")
-    step = "" if culprit.step is None else f" It sets in at step {culprit.step}."
     stage = f" The fault enters at this stage: {culprit.stage}." if culprit.stage else ""
+    if culprit.step is not None:
+        among = f" It is {'in' if culprit.minimal else 'among'} {ops}." * bool(ops)
+        return (
+            f"The first bad step is {culprit.step}{' (the prompt)' * (not culprit.step)}, in {where}.{among}"
+        )
     if culprit.minimal:
-        return f"{ops} in {where}.{step}{stage}"
+        return f"{ops or 'A tensor'} in {where}.{stage}"
     region = f"{where} ({ops})" if ops else where
-    return f"Not narrowed down. The smallest region that is proven is {region}.{step}{stage}"
+    return f"Not narrowed down. The smallest region that is proven is {region}.{stage}"
 
 
 def repro_sentence(diagnosis: "Diagnosis") -> str:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from firstbad.locate.expected import Expected
+
 
 @dataclass(frozen=True)
 class Suspects:
@@ -29,6 +31,7 @@ class Backend:
     last_stage: ClassVar[str | None] = None
     flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
     stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
+    sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
 
     def recipe(self, dynamic: bool) -> str:
         """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`."""
@@ -38,6 +41,14 @@ class Backend:
         names = {"model": model, "args": args, "kwargs": kwargs or {}, "dynamic_shapes": dynamic_shapes}
         exec(self.recipe(dynamic_shapes is not None), names)
         return names["compiled"]
+
+    def in_dtype(self, dtype: str | None) -> "Backend":
+        """Itself, for a model in that dtype."""
+        return self
+
+    def yardstick(self, expected: Expected) -> Expected:
+        """How its results are judged, if it may round more coarsely than eager does."""
+        return expected
 
     def warm_up(self) -> None:
         """Pay once for the imports and set-up that every forked trial would otherwise pay for."""

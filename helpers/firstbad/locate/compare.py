@@ -129,7 +129,7 @@ def _compare_floats(
     name: str, got: np.ndarray, want: np.ndarray, truth: np.ndarray, epsilon: float
 ) -> Comparison:
     truth = truth.astype(np.float64, copy=False)
-    errors, roundings, sizes = _norms(got - truth), _norms(want - truth), _norms(truth)
+    errors, roundings, sizes = norms(got - truth), norms(want - truth), norms(truth)
     allowed = []
     for rounding, size in zip(roundings, sizes, strict=True):
         noise = max(rounding, size * epsilon / 2) or epsilon  # all zeros have no size to go by
@@ -138,7 +138,7 @@ def _compare_floats(
     return Comparison(errors[0], roundings[0], excess, name, tolerance=allowed[0])
 
 
-def _norms(values: np.ndarray) -> tuple[float, float]:
+def norms(values: np.ndarray) -> tuple[float, float]:
     """The largest value shows a fault in a few elements, the root mean square a small one in all."""
     largest = float(max(values.max(), -values.min())) + 0.0
     if not 0 < largest < np.inf:

@@ -11,6 +11,7 @@ from firstbad.locate.compare import Comparison, compare, compare_leaf, worst
 from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 Leaves = Mapping[str, Any]
+AFTER_THE_CALL = "after the call, "  # starts the name of a leaf that is a side effect
 
 
 @dataclass

@@ -23,7 +23,7 @@ MOST_AT_ONCE = 4
 def judge(problem: Problem, backend: Backend, seen: list[Leaves] | None = None) -> Trial:
     """Build and run in this process. The leaves of each call are added to `seen`."""
     try:
-        expected = problem.expected()
+        expected = list(map(backend.yardstick, problem.expected()))
     except Exception as error:
         return Trial("other", failure=Failure.of(error))
     results: list[Leaves] = []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.expected import Leaves
 from firstbad.locate.graph import Given, Node, inputs_of
 from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Bench, judge
@@ -31,7 +31,7 @@ def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
         trial = judge(tapped, bench.lab.backend, seen)
         if not trial.comparison:
             return []
-        actual, expected = seen[trial.call], tapped.expected()[trial.call]
+        actual, expected = seen[trial.call], bench.lab.backend.yardstick(tapped.expected()[trial.call])
         drift = {
             name: expected.compare_one(name, actual[name]).excess for name in expected.eager if name in actual
         }
@@ -49,7 +49,9 @@ def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
 
 def _replay(bench: Bench, group: Sequence[Node], taps: list[str], actual: Leaves, call: int) -> float | None:
     try:
-        expected: Expected = bench.graph.cut(group, taps, Given(actual, call)).expected()[0]
+        expected = bench.lab.backend.yardstick(
+            bench.graph.cut(group, taps, Given(actual, call)).expected()[0]
+        )
         return max((expected.compare_one(name, actual[name]).excess for name in taps), default=None)
     except Exception:
         return None  # the reference cannot take what the backend handed on, such as a wrong shape

@@ -3,11 +3,11 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from firstbad.locate.backend import Backend, Suspects
-from firstbad.locate.graph import Draft, Model, module_of
+from firstbad.locate.graph import Model, module_of
 from firstbad.locate.lab import Bench
 from firstbad.locate.search import Fault
 from firstbad.locate.trial import Trial
@@ -75,7 +75,7 @@ def write_repro(bench: Bench, fault: Fault) -> Repro | None:
     for draft in bench.graph.drafts(nodes, bench.wiring.outputs_of(nodes), lab.backend):
         if (trial := lab.trial(draft.problem, full=bench.is_full(nodes))).shows(bug):
             lab.say("confirming the repro in a fresh process")
-            repro = _confirm(draft, trial)
+            repro = confirm(draft.script(trial), draft.save_values)
             if repro.confirmed:
                 return repro
             if unconfirmed:
@@ -84,12 +84,11 @@ def write_repro(bench: Bench, fault: Fault) -> Repro | None:
     return unconfirmed
 
 
-def _confirm(draft: Draft, trial: Trial) -> Repro:
-    script = draft.script(trial)
+def confirm(script: str, save_values: Callable[[Path], str] | None = None) -> Repro:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "repro.py").write_text(script, encoding="utf-8")
-        values = draft.save_values(folder) if draft.save_values else None
+        values = save_values(folder) if save_values else None
         done = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True)
         # Python also exits 1 on an uncaught exception, so the script must have had its say.
         confirmed = done.returncode == 1 and "The bug shows" in done.stdout

@@ -34,6 +34,11 @@ def render_script(
     names = list(dict.fromkeys(node.op.removeprefix("aten.") for node in nodes if not node.is_view))
     ops = ", ".join(re.sub(r"[^\w.]", "", name) for name in names[:6] or [nodes[-1].op])
     symptom = "crashes on" if trial.failure else "gives a wrong result for"
+    title, tolerance = f"{backend.title} {symptom} {ops}.", _tolerance(problem, trial, backend)
+    return fill(template, title, trial, imports, tolerance=tolerance, any_dtype=backend.sets_dtype, **values)
+
+
+def fill(template: str, title: str, trial: Trial, imports: Sequence[str], **values: Any) -> str:
     templates = Environment(
         loader=PackageLoader("firstbad.locate"),
         undefined=StrictUndefined,
@@ -42,8 +47,7 @@ def render_script(
     )
     templates.filters["repr"] = repr
     script = templates.get_template(template).render(
-        title=textwrap.fill(f"{backend.title} {symptom} {ops}.", 100),
-        tolerance=_tolerance(problem, trial),
+        title=textwrap.fill(title, 100),
         message=_phrase(trial),
         kills=bool(trial.failure and trial.failure.kind == DIED),
         imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
@@ -53,12 +57,12 @@ def render_script(
     return script + "\n"
 
 
-def _tolerance(problem: Problem, trial: Trial) -> float:
+def _tolerance(problem: Problem, trial: Trial, backend: Backend) -> float:
     """Above all that rounding explains, so that a mended release passes, and below the bug's own error."""
     rounding = max(
         (
             each.compare_one(name, leaf).tolerance
-            for each in problem.expected()
+            for each in map(backend.yardstick, problem.expected())
             for name, leaf in each.eager.items()
         ),
         default=0.0,

@@ -91,15 +91,21 @@ def plot_errors(curves: Mapping[str, Mapping[Any, float | None]], title: str, x:
     return figure
 
 
-def plot_heat_maps(frames: Mapping[str, pd.DataFrame], x: str, y: str) -> Plot:
+def plot_heat_maps(
+    frames: Mapping[str, pd.DataFrame],
+    x: str,
+    y: str,
+    limits: tuple[float, float] = (1e-7, 10),
+    scale: str = "largest error",
+) -> Plot:
     """One titled map of errors for each frame, on one scale. A missing value was never computed."""
     rows = max(len(frame) for frame in frames.values())
-    figure = Plot(8.5, min(1.5 + 0.36 * rows, 9))
+    figure = Plot(8.5, max(min(1.5 + 0.36 * rows, 9), 3.4))
     panels: Sequence[Axes] = list(figure.subplots(1, len(frames), sharey=True, squeeze=False)[0])
     colours = colormaps["cividis"].with_extremes(bad="#EEF0F2")
     for axes, (title, frame) in zip(panels, frames.items(), strict=True):
-        values = frame.to_numpy(dtype=float).clip(1e-7, 10)
-        image = axes.imshow(values, cmap=colours, norm=LogNorm(1e-7, 10), aspect="auto")
+        values = frame.to_numpy(dtype=float).clip(*limits)
+        image = axes.imshow(values, cmap=colours, norm=LogNorm(*limits), aspect="auto")
         for row, column in np.argwhere(np.isnan(values)):
             axes.text(column, row, "×", ha="center", va="center", color=GREY)
         every = math.ceil(frame.shape[1] / 16)
@@ -107,5 +113,5 @@ def plot_heat_maps(frames: Mapping[str, pd.DataFrame], x: str, y: str) -> Plot:
         axes.set_yticks(range(len(frame)), [plain(name) for name in frame.index])
         unreached = "  (× not reached)" if np.isnan(values).any() else ""
         label(axes, title, x + unreached, y if axes is panels[0] else "")
-    figure.colorbar(image, ax=panels, label="largest error")
+    figure.colorbar(image, ax=panels, label=scale)
     return figure

@@ -20,15 +20,10 @@ from firstbad import workbook
 from firstbad.errors import SetupError, unknown
 
 PYTHON = "3.11"  # the one that conda-forge builds every supported torch for
-ALWAYS_PRESENT = ("torch", "transformers")
-KERNEL_NEEDS = (
-    "ipykernel",
-    "ipywidgets",
-    "jinja2",
-    "matplotlib",
-    "numpy",
-    "pandas",
-)  # tqdm warns without widgets
+ONNX = {"onnx", "onnxscript", "onnxruntime"}
+ALWAYS_PRESENT = {"torch", "transformers", *ONNX}
+# tqdm warns without ipywidgets.
+KERNEL_NEEDS = ("ipykernel", "ipywidgets", "jinja2", "matplotlib", "numpy", "pandas")
 READY = "firstbad-environment.json"  # written last, so a folder without it is half-built
 
 
@@ -77,7 +72,7 @@ def built() -> Iterator[Environment]:
 
 
 def parse_requirements(text: str) -> tuple[str, ...]:
-    """Requirements as people type them, with the workbench's torch and transformers unless they are named."""
+    """Requirements as people type them, with the workbench's torch, transformers and ONNX unless named."""
     tight = re.sub(r"\s*(===?|[<>!~]=?)\s*", r"\1", text.strip())
     asked: dict[str, str] = {}
     for word in filter(None, re.split(r"\s*,\s*(?=[A-Za-z]|$)(?![^\[]*\])|\s+", tight)):
@@ -90,6 +85,10 @@ def parse_requirements(text: str) -> tuple[str, ...]:
         asked[package] = str(Requirement(word))
     pins = [Requirement(line) for line in metadata.requires("firstbad") or ()]
     defaults = {pin.name: f"{pin.name}{pin.specifier}" for pin in pins if pin.name in ALWAYS_PRESENT}
+    if ONNX & asked.keys():
+        defaults |= {
+            name: name for name in ONNX
+        }  # they depend on each other, so the rest must be free to fit
     return tuple({**defaults, **asked}.values())
 
 

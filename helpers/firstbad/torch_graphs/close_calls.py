@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from firstbad.torch_compat import named_arguments
+
 aten = torch.ops.aten
 STEPS = {
     aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.sgn, aten.frac, aten.remainder, aten.fmod,
@@ -71,7 +73,6 @@ class Nudge:
                 moved.abs().nan_to_num(0, 0, 0) * 1e-12 + 1e-300
             )
         values, indices = op(moved, *args, **kwargs)
-        given = dict(zip((each.name for each in op._schema.arguments[1:]), args, strict=False)) | kwargs
-        dim = given.get("dim", -1)
+        dim = named_arguments(op, (x, *args), kwargs).get("dim", -1)
         picks = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
         return x.gather(dim, picks).view(values.shape), indices

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.leaves import is_array, leaves
 from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, no_cached_graphs
@@ -16,7 +16,7 @@ from firstbad.torch_graphs.reference import expect
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import fresh, frozen, restoring, state_of, tensors_in
 
-STATE, INPUT = "after the call, model.", "after the call, "
+STATE, INPUT = f"{AFTER_THE_CALL}model.", AFTER_THE_CALL
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class TorchProblem:
                         for name, tensor in state.items()
                         if before.get(name) is not tensor or shadow.wrote_to(tensor)
                     }
-                    yield self._leaves(output, call, state)
+                    yield self.leaves_of(output, call, state)
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
@@ -71,7 +71,7 @@ class TorchProblem:
                 state = state_of(model) | (
                     state_of(compiled) if isinstance(compiled, torch.nn.Module) else {}
                 )
-                found = self._leaves(output, call, state)
+                found = self.leaves_of(output, call, state)
                 if backend.flattens:
                     found = _by_position(found, wanted.eager)
                 yield {
@@ -107,7 +107,7 @@ class TorchProblem:
                 shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
         return shapes.dynamic_shapes(self.model, call.args, call.kwargs)
 
-    def _leaves(self, output: Any, call: Call, state: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def leaves_of(self, output: Any, call: Call, state: dict[str, torch.Tensor]) -> dict[str, Any]:
         found = leaves(output)
         if self.names is not None and len(found) == len(self.names):
             found = dict(zip(self.names, found.values(), strict=True))

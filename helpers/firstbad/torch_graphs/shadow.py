@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from firstbad.torch_compat import named_arguments
 from firstbad.torch_graphs.close_calls import STEPS, Nudge, is_decision
 
 aten = torch.ops.aten
@@ -36,9 +37,8 @@ def has_shadow(value: Any) -> bool:
 
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an operation changes in place."""
-    schema = op._schema.arguments
-    given = {**{each.name: arg for each, arg in zip(schema, args, strict=False)}, **kwargs}
-    names = [each.name for each in schema if each.alias_info and each.alias_info.is_write]
+    given = named_arguments(op, args, kwargs)
+    names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
     if "batch_norm" in op.name() and given.get("training"):  # its schema does not say so
         names = ["running_mean", "running_var"]
     written = tree_leaves([given.get(name) for name in names])

@@ -20,17 +20,18 @@ HOMES = {"F": torch.nn.functional, "torch": torch, "torch._C._nn": torch._C._nn,
 CASTS = {"float", "half", "double", "bfloat16", "long", "int", "bool", "byte", "type", "type_as"}
 
 
-def op_name(step: Step) -> str:
-    """The name that torch's own documents and logs use."""
-    name = step.name
-    if isinstance(step.function, torch._ops.OpOverload):
-        return str(step.function.overloadpacket)
+def aten_name(name: str) -> str | None:
+    """The name that torch's own documents and logs use for a function or method, if it has one."""
     plain = "to" if name in CASTS else "item" if name in ("__bool__", "__int__", "__float__") else name
     if plain.startswith("__"):
         plain = {"__rsub__": "rsub", "__rdiv__": "div", "__rtruediv__": "div"}.get(name, "")
-    if plain and hasattr(torch.ops.aten, plain):
-        return f"aten.{plain}"
-    return step.lowered[-1] if step.lowered else f"aten.{name.strip('_')}"
+    return f"aten.{plain}" if plain and hasattr(torch.ops.aten, plain) else None
+
+
+def op_name(step: Step) -> str:
+    if isinstance(step.function, torch._ops.OpOverload):
+        return str(step.function.overloadpacket)
+    return aten_name(step.name) or (step.lowered[-1] if step.lowered else f"aten.{step.name.strip('_')}")
 
 
 class Speller:

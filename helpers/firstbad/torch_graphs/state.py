@@ -91,6 +91,10 @@ def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
                 tensor.data.copy_(before)
 
 
+def own_random_state() -> Any:
+    return torch.random.fork_rng(devices=None if torch.cuda.is_initialized() else [])
+
+
 def same(a: Any, b: Any) -> bool:
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return type(a) is type(b) and (a == b or a != a)

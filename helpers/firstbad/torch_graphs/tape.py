@@ -4,13 +4,10 @@ The tape is independent of every tracer under test, so it exists for models that
 through graph breaks. It holds the calls as the user wrote them, which lets a repro read like their code.
 """
 
-import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,24 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.locate.sources import user_line
+from firstbad.torch_graphs.places import Place, locating
 from firstbad.torch_graphs.problem import Call
 from firstbad.torch_graphs.shadow import written_by
 from firstbad.torch_graphs.state import fresh, restoring, state_of, tensors_in
-from firstbad.workbook import PACKAGE
 
-NOT_THE_USERS = (str(Path(torch.__file__).parent) + "/", str(PACKAGE) + "/", "<")
 # These hand a tensor's value to Python, where a tracer cannot follow.
 READS_VALUE = {
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-    "item",
-    "tolist",
-    "numpy",
-    "equal",
-    "allclose",
-}
+    "__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,13 +38,6 @@ class Layout:
     stride: tuple[int, ...]
     dtype: torch.dtype
     storage: str  # the first value that lived in this memory
-
-
-@dataclass(frozen=True)
-class Place:
-    scope: tuple[str, ...]
-    source: str | None
-    code: str
 
 
 @dataclass
@@ -132,10 +113,16 @@ class _Primitives(TorchDispatchMode):
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: torch.nn.Module, call: Call, before_write: Callable[[Any], None]) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        call: Call,
+        before_write: Callable[[Any], None],
+        here: Callable[[], Place],
+    ) -> None:
         super().__init__()
         self.tape = Tape()
-        self.scope: list[str] = []
+        self._here = here
         self.place: Place | None = None  # set from the metadata of a loaded program
         self.names, self._storages = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._before_write = before_write
@@ -183,7 +170,7 @@ class _Recorder(TorchFunctionMode):
                 lowered=tuple(dict.fromkeys(str(op.overloadpacket) for op in primitives.ops)),
                 is_view=all(op.is_view for op in primitives.ops) and name not in READS_VALUE,
                 autocast=_autocast(),
-                place=self.place or Place(tuple(self.scope), *_caller()),
+                place=self.place or self._here(),
             )
             self.tape.steps.append(step)
         return result
@@ -192,41 +179,6 @@ class _Recorder(TorchFunctionMode):
 def _autocast() -> tuple[str, torch.dtype] | None:
     device = next((each for each in ("cuda", "cpu") if torch.is_autocast_enabled(each)), None)
     return (device, torch.get_autocast_dtype(device)) if device else None
-
-
-def _caller() -> tuple[str | None, str]:
-    """The innermost line of the user's code or, in a model made of torch.nn's modules alone, of those."""
-    frame, fallback = sys._getframe(2), None
-    while frame and frame.f_code is not record.__code__:
-        file = frame.f_code.co_filename
-        if not file.startswith(NOT_THE_USERS) or file.startswith(("<ipython", "<stdin", "<string")):
-            fallback = frame
-            break
-        if fallback is None and "/nn/modules/" in file:
-            fallback = frame
-        frame = frame.f_back  # type: ignore[assignment]
-    if fallback is None:
-        return None, ""
-    file, line = fallback.f_code.co_filename, fallback.f_lineno
-    return f"{file}:{line}", linecache.getline(file, line).strip()
-
-
-@contextmanager
-def following_modules(model: torch.nn.Module, scope: list[str]) -> Iterator[None]:
-    """Keep the names of the running modules in `scope`."""
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-
-                def enter(*_: Any, name: str = name) -> None:
-                    scope.append(name)
-
-                def leave(*_: Any) -> None:
-                    scope.pop()
-
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        yield
 
 
 class _LoadedProgram(torch.fx.Interpreter):
@@ -245,10 +197,10 @@ class _LoadedProgram(torch.fx.Interpreter):
 
 def record(model: torch.nn.Module, call: Call) -> Tape:
     call = fresh(call)
-    with restoring(model) as before_write, torch.no_grad():
-        recorder = _Recorder(model, call, before_write)
+    with restoring(model) as before_write, torch.no_grad(), locating(model, sys._getframe()) as here:
+        recorder = _Recorder(model, call, before_write, here)
         before = state_of(model)
-        with following_modules(model, recorder.scope), recorder:
+        with recorder:
             if is_loaded_program(model):
                 flat = torch.utils._pytree.tree_leaves((call.args, call.kwargs))
                 output = _LoadedProgram(model, recorder).run(*flat, enable_io_processing=False)

@@ -1,0 +1,1 @@
+"""Checks for any model, one for each kind of bug that the investigations teach."""

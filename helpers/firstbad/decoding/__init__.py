@@ -1,0 +1,1 @@
+"""Cached decoding against a forward pass with no cache."""

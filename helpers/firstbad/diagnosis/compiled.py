@@ -1,0 +1,164 @@
+"""The diagnosis of a backend that compiles or exports: verdict, culprits, stage, repro and workaround."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from firstbad.diagnosis.request import Request
+from firstbad.diagnosis.result import Diagnosis
+from firstbad.diagnosis.verdict import row, untouched, verdict_of
+from firstbad.locate.graph import Model, Node, module_of
+from firstbad.locate.lab import Bench, Lab
+from firstbad.locate.modules import guilty_modules
+from firstbad.locate.observe import Reading, observe
+from firstbad.locate.regions import regions
+from firstbad.locate.remedy import stage_of, work_around, write_repro
+from firstbad.locate.search import Fault, Search
+from firstbad.locate.sources import shorten
+from firstbad.locate.trial import CLEARLY_WRONG, Trial
+from firstbad.models.load import is_onnx
+from firstbad.records import Culprit, Workaround
+
+MOST_OPS = 12
+KEEP_IT_AS_A_BUFFER = (
+    "A pass on the meta device restores only parameters and buffers. "
+    "Keep such a tensor with register_buffer(name, tensor, persistent=False)."
+)
+
+
+def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]:
+    """Yields the diagnosis each time that it has grown."""
+    lab.say("building the model")
+    lab.backend.warm_up()
+    verdict = untouched(lab, model)
+    if verdict.comparison and verdict.comparison.close_call and _hides_a_fault(lab, model):
+        verdict = Trial("wrong", verdict.comparison.close_call)
+    if verdict.outcome == "wrong":
+        model.check_repeats()
+    yield (found := verdict_of(request, model, lab, verdict, lab.backend.title))
+    if verdict.outcome == "clean":
+        return
+    if not is_onnx(request.model):
+        from firstbad.diagnosis.causes import emptied_by_the_backend
+
+        if emptied := emptied_by_the_backend(lab, model, verdict):
+            yield replace(
+                found,
+                culprits=emptied,
+                notes=[*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER],
+            )
+            return
+    yield from _explain(request, model, lab, verdict, found)
+
+
+def _hides_a_fault(lab: Lab, model: Model) -> bool:
+    """A near tie can explain a large difference, and a fault may lie within it. Replay tells them apart."""
+    lab.say("telling a near tie from a fault")
+    bench = Bench(lab, model.graph(0))
+    groups = regions(bench.graph.nodes, bench.wiring)
+    suspects = [
+        group
+        for group, reading in zip(groups, observe(bench, groups), strict=True)
+        if (reading.made or 0) > 1
+    ]
+    return bool(bench.first(suspects, lambda trial: trial.excess > CLEARLY_WRONG))
+
+
+def _explain(
+    request: Request, model: Model, lab: Lab, verdict: Trial, found: Diagnosis
+) -> Iterator[Diagnosis]:
+    lab.say("recording the model's operations")
+    bench = Bench(lab, model.graph(verdict.call))
+    search = Search(bench)
+    search.run(verdict)
+    faults = search.faults or guilty_modules(lab, model, bench.graph.nodes, verdict)
+    faults = sorted(faults, key=lambda fault: fault.nodes[-1].index if fault.nodes else 0)
+    notes = list(found.notes)
+    if search.faults and search.unexplained:
+        rest = search.unexplained.detail
+        notes.append(f"The model still fails without these operations, and that was not located: {rest}")
+    culprits = list(map(_culprit, faults))
+    if not is_onnx(request.model):
+        from firstbad.diagnosis.causes import lying_kernels
+
+        for at, kernel in enumerate(lying_kernels(lab, model, faults, verdict)):
+            if kernel:
+                culprits[at] = replace(kernel, outcome=culprits[at].outcome)
+                notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
+    found = replace(
+        found, culprits=culprits, rows=_rows(search, faults) or found.rows, notes=list(dict.fromkeys(notes))
+    )
+    yield found
+    if request.locate_only:
+        return
+
+    kinds = {tuple(node.op for node in fault.nodes): fault for fault in reversed(faults)}
+    stages = {kind: stage_of(bench, model, fault) for kind, fault in kinds.items()}
+    each = [stages[tuple(node.op for node in fault.nodes)] for fault in faults]
+    staged = [replace(x, stage=x.stage or stage) for x, stage in zip(culprits, each, strict=True)]
+    found = replace(found, culprits=staged)
+    yield found
+    main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
+    found = replace(found, repro=write_repro(bench, main))
+    if not found.repro:
+        found.notes.append("No repro.py was written: the bug did not show without the model's own code.")
+    yield found
+    if proven := work_around(bench, model, faults, found.stage):
+        sentence, variant, proof = proven
+        yield replace(
+            found, workaround=Workaround(variant.recipe(model.is_dynamic), True, sentence, proof.error)
+        )
+    else:
+        yield replace(found, notes=[*found.notes, "No workaround was found."])
+
+
+def _module(fault: Fault) -> str | None:
+    is_unnamed = not any(node.scope for node in fault.nodes)
+    return module_of(fault.nodes) if fault.module is None or (fault.nodes and is_unnamed) else fault.module
+
+
+def _culprit(fault: Fault) -> Culprit:
+    working = [node for node in fault.nodes if not node.is_view] or fault.nodes
+    ops = [node.op for node in (fault.nodes if len(fault.nodes) <= MOST_OPS else working)]
+    lines = Counter((node.source, node.code) for node in reversed(working) if node.source)
+    source, code = lines.most_common(1)[0][0] if lines else (None, "")
+    return Culprit(
+        _module(fault),
+        list(dict.fromkeys(ops))[:MOST_OPS],
+        shorten(source) if source else None,
+        code,
+        fault.trial.outcome,
+        re.sub(r"^\S+#\d+ ", "their result ", fault.trial.detail),
+        minimal=fault.minimal and len(set(ops)) <= MOST_OPS and len(working) <= 2 * MOST_OPS,
+    )
+
+
+def _rows(search: Search, faults: Sequence[Fault]) -> list[dict[str, Any]]:
+    """One row for each region, and for each operation in a guilty one."""
+    guilty = {node: fault for fault in faults for node in fault.nodes if fault.module is None}
+    rows = []
+    for region in search.regions if guilty else ():
+        whole = search.readings.get(tuple(region), Reading())
+        if not any(node in guilty for node in region):
+            rows.append(row(module_of(region), _ops_in_words(region), region[-1].source, whole, ""))
+            continue
+        is_downstream = False
+        for node in region:
+            own, fault = search.readings.get((node,), Reading()), guilty.get(node)
+            # Taps on each operation stop a fusion, so the culprits' own build is the measure of their error.
+            made = fault.trial.excess or None if fault and node is fault.nodes[-1] else own.made
+            inherited = max(
+                (each for each in (own.inherited, whole.inherited) if each is not None), default=None
+            )
+            if is_downstream and (inherited or 0) <= 1:
+                inherited = None  # the taps hid the fault, so nothing is known of what it passed on
+            is_downstream |= bool(fault and node is fault.nodes[-1])
+            outcome = fault.trial.outcome if fault else ""
+            rows.append(row(module_of([node]), node.op, node.source, Reading(made, inherited), outcome))
+    return rows
+
+
+def _ops_in_words(nodes: Sequence[Node]) -> str:
+    return nodes[0].op if len(nodes) == 1 else f"{len(nodes)} operations"
