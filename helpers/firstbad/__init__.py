@@ -16,6 +16,8 @@ _HOMES = {
     "cold_compile": "firstbad.investigate.compiling",
     "plot_errors": "firstbad.report.plots",
     "plot_heat_maps": "firstbad.report.plots",
+    "plot_series": "firstbad.report.plots",
+    "quoted": "firstbad.workbook",
     "record": "firstbad.investigate.verdict",
     "show_source": "firstbad.investigate.display",
     "table": "firstbad.investigate.display",

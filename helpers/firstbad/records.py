@@ -32,6 +32,7 @@ class Run:
     outcome: Outcome
     detail: str = ""
     evidence: Evidence | None = None  # None when nothing ran
+    stands_in_for: str = ""  # the part that a stand-in replaces
     fix_verified: bool | None = None
     package: str = ""  # the one whose releases the notebook studies
     versions: dict[str, str] = field(default_factory=dict)

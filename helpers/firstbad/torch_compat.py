@@ -29,6 +29,12 @@ def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dic
     return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
 
 
+def custom_op_kernels(name: str) -> list[Any]:
+    """The real and fake functions of an operation made with `torch.library.custom_op`, as in "mine.scale"."""
+    definition = torch._library.custom_ops.OPDEFS.get(name.replace(".", "::"))
+    return list(filter(None, (definition._init_fn, definition._abstract_fn))) if definition else []
+
+
 def dynamic_dims(tensor: torch.Tensor) -> list[int]:
     """The dimensions marked by `mark_dynamic` or `maybe_mark_dynamic`."""
     marks = (

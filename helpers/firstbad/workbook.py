@@ -1,7 +1,9 @@
 """Where the workbook's files are."""
 
+import json
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent
 ENVIRONMENTS = Path("data/environments.toml")
@@ -21,6 +23,11 @@ def surrounding() -> Path | None:
 
 def root() -> Path:
     return surrounding() or bundled()
+
+
+def quoted(name: str) -> dict[str, Any]:
+    """Figures from a bug report. They are quotations, never results."""
+    return json.loads((bundled() / "data" / "quoted" / f"{name}.json").read_bytes())
 
 
 def outputs() -> Path:

@@ -14,7 +14,6 @@ from firstbad.decoding.loops import (
 from firstbad.decoding.steps import LOGITS, Event, Step, layers_of, watch
 from firstbad.errors import SetupError
 from firstbad.locate.compare import worst
-from firstbad.locate.sources import user_line
 from firstbad.locate.trial import Trial
 from firstbad.records import Culprit
 from firstbad.torch_graphs.places import Place
@@ -62,6 +61,7 @@ class Decoding:
         if outside:
             return Result(Trial("other", failure=failure), [])
         if failure:
+            rows += [{**rows[0], "step": len(steps) - 1, "error": None, "excess": None}] if rows else []
             return Result(Trial("crash", failure=failure, call=len(steps) - 1), rows, _raiser(steps))
         if not all(outputs):
             raise SetupError("The model's output has no axis of tokens, so its steps cannot be compared.")
@@ -118,6 +118,6 @@ class Decoding:
 
 def _raiser(steps: list[Step]) -> Culprit:
     step = steps[-1]
-    assert step.failure
-    op, place = step.raised_in or ("", Place((), *user_line(step.failure.trace)))
+    assert step.raised_in
+    op, place = step.raised_in
     return replace(culprit_at(place, filter(None, [op]), str(step.failure), "crash"), step=len(steps) - 1)

@@ -14,7 +14,7 @@ from firstbad.locate.trial import Trial
 from firstbad.records import Repro
 from firstbad.torch_graphs.problem import Call
 
-PRIVATE = re.compile(r"_name_or_path|architectures|transformers_version|id2label|label2id|(torch_)?dtype")
+PRIVATE = re.compile(r"_.*|model_type|architectures|transformers_version|id2label|label2id|(torch_)?dtype")
 MOST_PARAMETERS = 2e9
 
 

@@ -2,10 +2,13 @@
 
 import functools
 import sys
+import traceback
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,6 +18,7 @@ from firstbad.checks.running import Here, Visiting
 from firstbad.decoding.loops import Loop, by_keyword, token_argument
 from firstbad.errors import SetupError
 from firstbad.locate.failure import Failure
+from firstbad.locate.sources import user_line
 from firstbad.torch_graphs.places import Place, line_of, locating
 from firstbad.torch_graphs.problem import Call
 from firstbad.torch_graphs.state import fresh, own_random_state, restoring, tensors_in
@@ -110,16 +114,20 @@ def watch(
     """The loop's steps, and the failure that ended it. The story of one step can hold its operations too."""
     steps: list[Step] = []
     running: list[Step] = []
-    forward, name = model.forward, token_argument(model)
+    unfinished = ""  # the operation that is running
+    forward, name, on_gpu = model.forward, token_argument(model), torch.cuda.is_initialized()
 
     def visit(op: Any, args: Any, kwargs: dict[str, Any], here: Here) -> Any:
-        try:
-            result = run_in_bounds(op, args, kwargs, here)
-        except Exception:
-            running[0].raised_in = _in_a_cache(here()) or (str(op.overloadpacket), here())
-            raise
+        nonlocal unfinished
+        unfinished = str(op.overloadpacket)
+        # A CPU raises on the spot, and a GPU must be stopped before its assert.
+        result = run_in_bounds(op, args, kwargs, here) if on_gpu else op(*args, **kwargs)
         if len(steps) - 1 == operations_of and not op.is_view and op.overloadpacket not in COPIES:
-            running[0].story.append(_in_a_cache(here()) or (str(op.overloadpacket), here()))
+            stack = takewhile(
+                lambda x: x[0].f_code.co_name != "stepping", traceback.walk_stack(sys._getframe())
+            )
+            running[0].story.append(_in_a_cache(here(), reversed(list(stack))) or (unfinished, here()))
+        unfinished = ""
         return result
 
     @functools.wraps(forward)
@@ -130,7 +138,7 @@ def watch(
             with Visiting(visit, here):
                 output = forward(*args, **kwargs)
         except Exception as error:
-            step.failure = Failure.of(error)
+            step.failure, step.raised_in = Failure.of(error), _where_raised(model, error, unfinished)
             raise
         finally:
             running.clear()
@@ -165,13 +173,19 @@ def _next_step(steps: list[Step], tokens: Any) -> Step:
     return Step(tokens.clone() if starts_over else torch.cat([text, tokens], dim=1), tokens.shape[1])
 
 
-def _in_a_cache(place: Place) -> tuple[str, Place] | None:
-    """A cache's method counts as one operation, at the line that calls it."""
-    frame: Any = sys._getframe(1)
-    found = None
-    while frame and frame.f_code.co_name != "stepping":
+def _in_a_cache(place: Place, frames: Iterable[tuple[FrameType, int]]) -> tuple[str, Place] | None:
+    """A cache's method counts as one operation, at the line that calls it. Frames come outermost first."""
+    for (caller, line), (frame, _) in pairwise(frames):
         kind = type(frame.f_locals.get("self")).__name__
-        if kind.endswith("Cache") and frame.f_code.co_name != "forward":
-            found = f"{kind}.{frame.f_code.co_name}", Place(place.scope, *line_of(frame.f_back))
-        frame = frame.f_back
-    return found
+        if kind.endswith("Cache"):
+            return f"{kind}.{frame.f_code.co_name}", Place(place.scope, *line_of(caller, line))
+    return None
+
+
+def _where_raised(model: torch.nn.Module, error: Exception, op: str) -> tuple[str, Place]:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    names = {id(module): name for name, module in model.named_modules()}
+    owners = (id(frame.f_locals.get("self")) for frame, _ in frames)
+    scope = tuple(dict.fromkeys(names[each] for each in owners if each in names))
+    place = Place(scope, *user_line("".join(traceback.format_tb(error.__traceback__))))
+    return _in_a_cache(place, frames) or (op, place)

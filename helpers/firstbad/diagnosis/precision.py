@@ -165,6 +165,8 @@ def _without_spares(variant: Eager, candidates: Sequence[str], mends: Callable[[
 
 
 def _sentence(variant: Eager) -> str:
-    names = ["the inputs"] * variant.inputs_stay_wide + list(variant.keep)
+    names = ["the inputs"] * variant.inputs_stay_wide + [
+        f"module {x}" if x.isdigit() else x for x in variant.keep
+    ]
     listed = ", ".join(names) if len(names) <= 4 else f"{len(variant.keep)} modules"
     return f"Keep {listed} in float32."

@@ -31,7 +31,7 @@ def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject
     whole = Reading(verdict.excess if verdict.comparison else None)
     return Diagnosis(
         verdict.outcome,
-        f"{subject} {SAYS[verdict.outcome]}{which}: {verdict.detail.rstrip('.')}.",
+        f"{subject} {SAYS[verdict.outcome]}{which}: {verdict.detail.rstrip('.!')}.",
         model=request.label,
         backend=lab.backend.name,
         detail=verdict.detail,

@@ -14,6 +14,8 @@ MOST_LISTED = 8
 
 
 def place(culprit: Culprit) -> str:
+    if culprit.module and culprit.module.isdigit():
+        return f"module {culprit.module}"
     return "an unnamed module" if culprit.module is None else culprit.module or "the model's own forward"
 
 

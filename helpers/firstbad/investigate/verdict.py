@@ -1,12 +1,11 @@
 """The last call of a notebook. The verdict is stored in the notebook itself, as one of its outputs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
 from firstbad.diagnosis.result import Diagnosis
-from firstbad.errors import unknown
 from firstbad.records import BUG_SHOWED, FORMAT, VERDICT_MIME, Evidence, Run
 from firstbad.report.style import banner, fix_sentence
 from firstbad.versions import imported_versions
@@ -21,7 +20,7 @@ def record(
     broken_again: "Trial | None" = None,
     *,
     package: str = "torch",
-    evidence: Evidence = "live",
+    stands_in_for: str = "",
     curve: Mapping[Any, float | None] | None = None,
     curve_axis: str = "",
 ) -> None:
@@ -29,9 +28,9 @@ def record(
 
     `broken` may be a diagnosis, whose workaround then stands for the fix.
     `package` is the one under study. `curve` gives the error along `curve_axis`, for the summary.
+    `stands_in_for` names the part that was replaced, if one was. The evidence is then `stand-in`.
     """
-    if evidence not in get_args(Evidence):
-        raise unknown("kind of evidence", evidence, get_args(Evidence))
+    evidence: Evidence = "stand-in" if stands_in_for else "live"
     fixed_error = fixed.error if fixed else None
     verified = None
     if broken.outcome in BUG_SHOWED and fixed is not None:
@@ -48,6 +47,7 @@ def record(
         outcome=broken.outcome,
         detail=broken.detail or getattr(broken, "summary", ""),
         evidence=evidence,
+        stands_in_for=stands_in_for,
         fix_verified=verified,
         package=package,
         versions=imported_versions(package) | getattr(broken, "versions", {}),
@@ -57,8 +57,7 @@ def record(
         curve_axis=curve_axis,
         curve={str(x): None if y is None else float(y) for x, y in (curve or {}).items()},
     )
-    sentence = (
-        f"on {run.release or 'this Python'} ({evidence}): {run.detail.rstrip('.')}. {fix_sentence(run)}"
-    )
+    basis = f"with a stand-in for {stands_in_for}" if stands_in_for else evidence
+    sentence = f"on {run.release or 'this Python'} ({basis}): {run.detail.rstrip('.!')}. {fix_sentence(run)}"
     shown = {"text/html": banner(run.outcome, sentence), "text/plain": f"{run.outcome} {sentence}"}
     display({VERDICT_MIME: {"format": FORMAT, **run.to_json()}, **shown}, raw=True)

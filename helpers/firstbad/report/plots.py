@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -114,4 +115,22 @@ def plot_heat_maps(
         unreached = "  (× not reached)" if np.isnan(values).any() else ""
         label(axes, title, x + unreached, y if axes is panels[0] else "")
     figure.colorbar(image, ax=panels, label=scale)
+    return figure
+
+
+def plot_series(
+    lines: Mapping[str, Any], title: str, x: str, y: str, points: Mapping[str, Any] | None = None
+) -> Plot:
+    """Lines, and measured points over them, on linear axes. Each is a sequence or a pandas Series."""
+    figure = Plot(height=3.8)
+    axes = figure.subplots()
+    for (name, values), (colour, _), dashes in zip(
+        lines.items(), cycle(LINES), cycle(["-", "--", ":", "-."])
+    ):
+        axes.plot(values, color=colour, linestyle=dashes, label=plain(name))
+    for name, values in (points or {}).items():
+        axes.plot(values, "o", color=INK, markersize=4, label=plain(name))
+    label(axes, title, x, y)
+    if len(axes.lines) > 1:
+        figure.legend(loc="outside lower center", frameon=False, fontsize=9, ncols=4)
     return figure

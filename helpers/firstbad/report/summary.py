@@ -90,6 +90,8 @@ def finding(runs: Sequence[Run]) -> str:
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
         clauses.append(f"{PHRASES[outcome]} on {listed}")
     sentence = "; ".join(clauses)
+    if parts := " and ".join(dict.fromkeys(filter(None, (run.stands_in_for for run in runs)))):
+        sentence = f"with a stand-in for {parts}: {sentence}"
     showed = [run for run in runs if run.outcome in BUG_SHOWED]
     verified = sum(bool(run.fix_verified) for run in showed)
     fix = (

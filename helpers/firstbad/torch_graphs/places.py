@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from firstbad.workbook import PACKAGE
-
-NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/", "<")
+# Not resolved: a kernel reaches the package through a link, and its frames name the link.
+NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -60,11 +59,11 @@ def _caller(outermost: FrameType | None) -> tuple[str | None, str]:
         if found is None and "/nn/modules/" in file:
             found = frame
         frame = frame.f_back
-    return line_of(found) if found else (None, "")
+    return line_of(found, found.f_lineno) if found else (None, "")
 
 
-def line_of(frame: FrameType) -> tuple[str, str]:
-    file, line = frame.f_code.co_filename, frame.f_lineno
+def line_of(frame: FrameType, line: int) -> tuple[str, str]:
+    file = frame.f_code.co_filename
     return f"{file}:{line}", linecache.getline(file, line).strip()
 
 

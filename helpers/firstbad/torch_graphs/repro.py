@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from firstbad.locate.backend import Backend
+from firstbad.locate.definitions import definitions_of
 from firstbad.locate.graph import Draft, Node
 from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
 from firstbad.locate.stand_ins import number_source, sketch
 from firstbad.locate.trial import Trial
+from firstbad.torch_compat import custom_op_kernels
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program
 
@@ -51,14 +53,15 @@ def drafts(
             imports, build = _build_source(backend, list(dynamic.values()))
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
             imports += ["import torch.nn.functional as F"] * ("F." in model)
+            kernel_imports, kernels = _custom_ops(nodes)
             return render_script(
                 "torch.jinja",
                 made,
                 trial,
                 backend,
                 nodes,
-                imports=imports,
-                model=model,
+                imports=imports + kernel_imports,
+                model="\n\n\n".join([*kernels, model]),
                 build=build,
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),
                 writes=writes,
@@ -76,6 +79,18 @@ def drafts(
     # Give away as little as possible: the inputs alone, the weights alone, and only then both.
     for real in [inputs, held] * bool(inputs and held) + [inputs | held]:
         yield draft(0, {key: tensor.detach().cpu().contiguous().clone() for key, tensor in real.items()})
+
+
+def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
+    """The imports and the source of the user's own operations, without which the script cannot run."""
+    pieces: list[str] = []
+    seen = {"torch"}
+    for name in dict.fromkeys(op for node in nodes for op in node.lowered):
+        for kernel in custom_op_kernels(name):
+            seen.discard(kernel.__name__)  # fake kernels are often all named _
+            pieces += definitions_of(kernel.__name__, kernel, seen)
+    imports = [each for each in pieces if each.startswith(("import ", "from "))]
+    return imports, [each for each in pieces if each not in imports]
 
 
 def _save(real: dict[str, torch.Tensor], folder: Path) -> str:
