@@ -1,10 +1,17 @@
+import onnx
+import onnx_ir
+import onnxruntime
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from firstbad import Reference
+from firstbad.fixes.export_fake_kernel import EFFICIENT, mend_efficient_attention
 from firstbad.fixes.inductor_tensor_scale import guard_attention_fusion
+from firstbad.fixes.meta_tensor_longrope import tensors_as_buffers
 from firstbad.fixes.mixtral_static_cache import keep_cache_in_step
+from firstbad.fixes.tensorrt_sdpa_scale import fold_attention_scale, load, scale_factors
 from firstbad.models.caches import static_cache
 
 
@@ -60,3 +67,53 @@ def test_the_hook_leaves_generate_alone_and_refuses_right_padding(llama):
         assert torch.equal(llama.generate(TOKENS[:, :5], **options), expected)
         with pytest.raises(ValueError, match="Pad on the left"):
             llama(TOKENS[:, :5], attention_mask=MASK.flip(1), past_key_values=DynamicCache())
+
+
+def test_plain_tensors_become_buffers_and_plain_again():
+    model = torch.nn.Sequential(torch.nn.Identity())
+    model[0].gain = gain = torch.ones(2)
+    with tensors_as_buffers(model):
+        assert (list(dict(model.named_buffers())), model.state_dict()) == (["0.gain"], {})
+    assert vars(model[0])["gain"] is gain and not list(model.buffers())
+
+
+def test_the_mended_fake_kernel_promises_its_seed_on_the_cpu():
+    def devices():
+        mode = FakeTensorMode()
+        q = FakeTensor(mode, torch.empty(1, 2, 8, 8, device="meta"), torch.device("cuda:0"))
+        with mode:
+            return [each.device.type for each in EFFICIENT(q, q, q, None, False)]
+
+    with mend_efficient_attention():
+        assert devices() == ["cuda", "cuda", "cpu", "cpu"]
+    assert devices() == ["cuda"] * 4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize(("onto", "other"), [("query", "key"), ("key", "query")])
+def test_a_folded_scale_survives_the_loss_of_the_other_factor(dynamo, onto, other, tmp_path):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x.flip(2), x)
+
+    x, path = torch.randn(1, 2, 5, 8), tmp_path / "model.onnx"
+    sizes = {} if dynamo else {"dynamic_axes": {"x": {2: "tokens", 3: "width"}}}  # the scale is then computed
+    torch.onnx.export(
+        Attend().eval(), (x,), path, input_names=["x"], opset_version=18, dynamo=dynamo, **sizes
+    )
+
+    def error_once_misread(graph):
+        model = load(graph)
+        for factors in scale_factors(model):
+            factors[other].set_to(1)
+        (output,) = onnxruntime.InferenceSession(onnx_ir.to_proto(model).SerializeToString()).run(
+            None, {"x": x.numpy()}
+        )
+        return abs(output - Attend()(x).numpy()).max()
+
+    assert (
+        error_once_misread(fold_attention_scale(onnx.load(path), onto))
+        < 1e-5
+        < error_once_misread(onnx.load(path))
+    )

@@ -52,28 +52,32 @@ def test_mixtral_is_clean_on_the_workbench(tmp_path):
     assert (run.outcome, run.fix_verified, list(run.curve)) == ("clean", None, ["0", "1", "2", "3"])
 
 
+def test_the_notebook_for_your_own_model(tmp_path):
+    executed = papermill(ROOT / "notebooks/your_model.ipynb", tmp_path / "out.ipynb", "-p", "out", "saved")
+    (run,) = load_runs(tmp_path / "out.ipynb")
+    assert (run.outcome, run.fix_verified) == ("wrong", True)
+    assert "&lt;notebook cell&gt;:" in json.dumps(executed) and (tmp_path / "saved/repro.py").is_file()
+
+
 def run_on_older(*notebooks, out):
-    command = [
-        sys.executable,
-        "-m",
-        "firstbad",
-        "run",
-        *map(str, notebooks),
-        "--env",
-        OLDER,
-        "--out",
-        str(out),
-    ]
+    command = [sys.executable, "-m", "firstbad", "run", *notebooks, "--env", OLDER, "--out", out]
     subprocess.run(command, cwd=ROOT, check=True)
     return results(out)
 
 
-def test_both_bugs_show_and_are_fixed_in_a_real_older_environment(tmp_path):
-    runs = run_on_older("inductor_tensor_scale", "mixtral_static_cache", out=tmp_path)
-    inductor, mixtral = runs["inductor_tensor_scale"], runs["mixtral_static_cache"]
-    assert (inductor["outcome"], inductor["fix_verified"], inductor["evidence"]) == ("wrong", True, "live")
-    assert (mixtral["outcome"], mixtral["fix_verified"], mixtral["evidence"]) == ("crash", True, "live")
-    assert (inductor["versions"]["torch"], mixtral["versions"]["transformers"]) == ("2.10.0", "4.47.1")
+def test_every_bug_shows_and_is_fixed_in_a_real_older_environment(tmp_path):
+    runs = run_on_older(out=tmp_path)
+    assert {name: (run["outcome"], run["evidence"], run["fix_verified"]) for name, run in runs.items()} == {
+        "export_fake_kernel": ("crash", "stand-in", True),
+        "inductor_tensor_scale": ("wrong", "live", True),
+        "meta_tensor_longrope": ("crash", "stand-in", True),
+        "mixtral_static_cache": ("crash", "live", True),
+        "tensorrt_sdpa_scale": ("wrong", "stand-in", True),
+    }
+    versions = runs["mixtral_static_cache"]["versions"]
+    assert (versions["torch"], versions["transformers"]) == ("2.10.0", "4.47.1")
+    assert all(pictures(nbformat.read(path, as_version=4)) for path in tmp_path.glob("*.ipynb"))
+    assert "places.py" not in "".join(path.read_text() for path in tmp_path.glob("*.ipynb"))
 
 
 def test_a_notebook_without_its_fix_is_not_verified(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT
 
 pytestmark = pytest.mark.releases
+TORCH = ["2.5.1", "2.8.0", "2.10.0", "2.12.1", "2.13.0", "2.15.0", "2.16.0"]
 EXPECTED = {
     "inductor_tensor_scale": {
         "wrong": ["2.5.1", "2.8.0", "2.10.0"],
@@ -20,6 +21,9 @@ EXPECTED = {
         "wrong": ["4.48.0", "5.3.0"],
         "clean": ["5.4.0", "5.27.1"],
     },
+    "export_fake_kernel": {"other": TORCH[:1], "crash": TORCH[1:]},
+    "meta_tensor_longrope": {"crash": TORCH},
+    "tensorrt_sdpa_scale": {"wrong": TORCH},
 }
 
 

@@ -141,6 +141,25 @@ def test_a_lost_write_is_wrong():
     assert locate(Counting(), backend=forgetful).outcome == "wrong"
 
 
+def test_the_repro_of_a_write_that_returns_nothing(tmp_path):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.linspace(1, 2, 8))
+
+        def forward(self, x):
+            self.seen.mul_(2)
+            return x.tanh()
+
+    def forgets(model):
+        from copy import deepcopy
+
+        return lambda *args: deepcopy(model)(*args)
+
+    diagnosis = diagnose(Host(b=Counter()), inputs(), backend=forgets)
+    assert blamed(diagnosis) == [("blocks.b.middle", ["aten.mul_"])] and diagnosis.repro.confirmed
+
+
 def test_the_users_objects_come_back_unchanged():
     model, args = Host(b=Counting(), c=torch.sin), inputs()
     state, before = copy.deepcopy(model.state_dict()), args[0].clone()

@@ -78,7 +78,9 @@ def empty_tensors(model: torch.nn.Module) -> Iterator[tuple[torch.Tensor, Culpri
         if node.op == "get_attr"
     }
     for path, module in model.named_modules():
-        plain = {name: x for name, x in vars(module).items() if name not in {*NOT_STATE, "_buffers"}}
+        plain = {
+            name: x for name, x in vars(module).items() if name not in {*NOT_STATE, "_buffers", "_graph"}
+        }
         kinds = {"parameter": module._parameters, "buffer": module._buffers, "plain attribute": plain}
         for kind, held in kinds.items():
             for name, tensor in (x for key, value in held.items() for x in tensors_in(value, key).items()):
@@ -93,7 +95,7 @@ def empty_tensors(model: torch.nn.Module) -> Iterator[tuple[torch.Tensor, Culpri
 
 def _is_in_a_module(name: str) -> bool:
     """A plain reference to a module leads to tensors that are listed under that module's own name."""
-    return bool(re.search(r"\._(parameters|buffers|modules)\[", name))
+    return bool(re.search(r"\._(parameters|buffers|modules)\[|_owning_module", name))
 
 
 def _origin(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from firstbad.decoding.loops import (
 from firstbad.decoding.steps import LOGITS, Event, Step, layers_of, watch
 from firstbad.errors import SetupError
 from firstbad.locate.compare import worst
+from firstbad.locate.failure import Failure
 from firstbad.locate.trial import Trial
 from firstbad.records import Culprit
 from firstbad.torch_graphs.places import Place
@@ -42,7 +44,8 @@ class Decoding:
 
     def result(self) -> Result:
         steps, failure = watch(self.loop, self.model, self.call, self.layers)
-        outside = failure and not (steps and steps[-1].failure)  # the loop raised it, not the model
+        raised_in = steps[-1].raised_in if steps else None
+        outside = failure and not (raised_in and raised_in[1].scope)  # the loop's own, or a bad argument
         if not steps:
             if failure:
                 return Result(Trial("other", failure=failure), [])
@@ -62,7 +65,7 @@ class Decoding:
             return Result(Trial("other", failure=failure), [])
         if failure:
             rows += [{**rows[0], "step": len(steps) - 1, "error": None, "excess": None}] if rows else []
-            return Result(Trial("crash", failure=failure, call=len(steps) - 1), rows, _raiser(steps))
+            return Result(Trial("crash", failure=failure, call=len(steps) - 1), rows, _raiser(steps, failure))
         if not all(outputs):
             raise SetupError("The model's output has no axis of tokens, so its steps cannot be compared.")
         if (
@@ -89,7 +92,13 @@ class Decoding:
         start = max((at for at, each in enumerate(step.story[:end]) if each in readings), default=-1)
         span = [each for each in step.story[start + 1 : end] if not isinstance(each, Event)]
         cached = [each for each in span if "Cache." in each[0]]
-        _, place = (cached or span or [("", Place((event.module,), None, ""))])[-1]
+        # A module whose input could not be compared may have been handed the error.
+        unproven = {x.module for x in step.seen if x.kind == "input" and x not in readings}
+        scopes = [[name for name in place.scope if name not in unproven] for _, place in span]
+        scope = tuple(commonprefix(scopes)) or (event.module,) * (not span)
+        places = [place for _, place in cached or span]
+        own = [place for place in places if place.module in scope[-1:]] or places or [Place((), None, "")]
+        place = replace(own[-1], scope=scope)
         ops = list(dict.fromkeys(op for op, _ in [*cached, *span]))[:MOST_OPS]
         culprit = culprit_at(place, ops, str(readings.get(event, "")))
         misled = next((x for x, found in readings.items() if x.kind == "positions" and found.wrong), None)
@@ -116,8 +125,8 @@ class Decoding:
         )
 
 
-def _raiser(steps: list[Step]) -> Culprit:
+def _raiser(steps: list[Step], failure: Failure) -> Culprit:
     step = steps[-1]
     assert step.raised_in
     op, place = step.raised_in
-    return replace(culprit_at(place, filter(None, [op]), str(step.failure), "crash"), step=len(steps) - 1)
+    return replace(culprit_at(place, filter(None, [op]), str(failure), "crash"), step=len(steps) - 1)

@@ -40,7 +40,6 @@ class Step:
     new: int  # how many of them this step fed
     seen: dict[Event, torch.Tensor] = field(default_factory=dict)  # in order; each is (batch, tokens, ...)
     story: list[Event | tuple[str, Place]] = field(default_factory=list)  # with the operations between them
-    failure: Failure | None = None
     raised_in: tuple[str, Place] | None = None
 
 
@@ -124,21 +123,21 @@ def watch(
         result = run_in_bounds(op, args, kwargs, here) if on_gpu else op(*args, **kwargs)
         if len(steps) - 1 == operations_of and not op.is_view and op.overloadpacket not in COPIES:
             stack = takewhile(
-                lambda x: x[0].f_code.co_name != "stepping", traceback.walk_stack(sys._getframe())
+                lambda x: x[0].f_code.co_name != "_stepping", traceback.walk_stack(sys._getframe())
             )
             running[0].story.append(_in_a_cache(here(), reversed(list(stack))) or (unfinished, here()))
         unfinished = ""
         return result
 
     @functools.wraps(forward)
-    def stepping(*args: Any, **kwargs: Any) -> Any:
+    def _stepping(*args: Any, **kwargs: Any) -> Any:
         steps.append(step := _next_step(steps, by_keyword(model, Call(args, kwargs)).get(name)))
         running.append(step)
         try:
             with Visiting(visit, here):
                 output = forward(*args, **kwargs)
         except Exception as error:
-            step.failure, step.raised_in = Failure.of(error), _where_raised(model, error, unfinished)
+            step.raised_in = _where_raised(model, error, unfinished)
             raise
         finally:
             running.clear()
@@ -155,7 +154,7 @@ def watch(
         noting(model, modules, running),
     ):
         torch.manual_seed(0)
-        model.forward = stepping
+        model.forward = _stepping
         try:
             loop(model, *call.args, **call.kwargs)
         except Exception as error:

@@ -37,7 +37,8 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
         verdict = Trial("wrong", verdict.comparison.close_call)
     if verdict.outcome == "wrong":
         model.check_repeats()
-    yield (found := verdict_of(request, model, lab, verdict, lab.backend.title))
+    subject = f"On {lab.backend.title}, the file" if request.reference else lab.backend.title
+    yield (found := verdict_of(request, model, lab, verdict, subject))
     if verdict.outcome == "clean":
         return
     if not is_onnx(request.model):

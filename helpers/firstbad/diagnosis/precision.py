@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from firstbad.backends.eager import Eager
 from firstbad.checks.precision import Follower, Operation, Trace, record_original
@@ -20,9 +20,11 @@ from firstbad.locate.trial import Trial
 from firstbad.records import Culprit, Repro, Workaround
 from firstbad.torch_graphs.model import TorchModel
 
-STYLES = [{}, {"results_stay_wide": True}, {"results_stay_wide": True, "inputs_stay_wide": True}]
+STYLES = [{}, {"results_stay_wide": True}]
+LAST_STYLES = [{"results_stay_wide": True, "inputs_stay_wide": True}]
 GRADUAL = {"float16": 6.0}  # with no one operation to blame, float16 may drift to a tenth of the spread
 Follow = Callable[[Eager], Trace]
+Mends = Callable[[Eager], bool]
 
 
 def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagnosis]:
@@ -58,14 +60,16 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
         yield found
 
     def mends(variant: Eager) -> bool:
-        lab.say(f"trying {len(variant.keep)} modules in float32")
-        trace = follow(variant)
-        return trace.trial.outcome == "clean"
+        lab.say("choosing the modules to keep in float32")
+        return follow(variant).trial.outcome == "clean"
 
-    styles = [replace(backend, **style) for style in STYLES]  # type: ignore[arg-type]
-    hinted = (_by_following(style, follow, mends) for style in styles)
-    searched = (_from_the_top(style, model, mends) for style in styles)
-    if mended := next((each for attempts in (hinted, searched) for each in attempts if each), None):
+    variants = (
+        search(replace(backend, **style))  # type: ignore[arg-type]
+        for styles in (STYLES, LAST_STYLES)
+        for search in (partial(_by_following, follow, mends), partial(_from_the_top, model, mends))
+        for style in styles
+    )
+    if mended := next(filter(None, variants), None):
         proof = lab.trial(lambda: model, mended, full=True)
         proof = proof if proof.outcome == "clean" else follow(mended).trial  # a near tie
         yield replace(
@@ -128,7 +132,7 @@ def _repro(bench: Bench, guilty: Operation) -> Repro | None:
     return fallback
 
 
-def _by_following(variant: Eager, follow: Follow, mends: Callable[[Eager], bool]) -> Eager | None:
+def _by_following(follow: Follow, mends: Mends, variant: Eager) -> Eager | None:
     """Keep the module of each culprit in turn."""
     while not mends(variant):
         guilty = follow(variant).culprit
@@ -141,7 +145,7 @@ def _by_following(variant: Eager, follow: Follow, mends: Callable[[Eager], bool]
     return _without_spares(variant, variant.keep[:-1], mends)
 
 
-def _from_the_top(variant: Eager, model: TorchModel, mends: Callable[[Eager], bool]) -> Eager | None:
+def _from_the_top(model: TorchModel, mends: Mends, variant: Eager) -> Eager | None:
     """For a loss that several modules share: keep them all, then let go of whatever is not needed."""
     pending = [""]
     while pending:
@@ -154,7 +158,7 @@ def _from_the_top(variant: Eager, model: TorchModel, mends: Callable[[Eager], bo
     return variant if variant.keep else None
 
 
-def _without_spares(variant: Eager, candidates: Sequence[str], mends: Callable[[Eager], bool]) -> Eager:
+def _without_spares(variant: Eager, candidates: Sequence[str], mends: Mends) -> Eager:
     fewer = replace(variant, keep=tuple(name for name in variant.keep if name not in candidates))
     if not candidates or mends(fewer):
         return fewer
