@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test test-releases lint lab
+.PHONY: report test test-releases test-gpu record-gpu lint lab
 
 report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
@@ -12,6 +12,15 @@ test: $(READY)
 
 test-releases: $(READY)
 	$(BIN)/pytest -m releases
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+# On a GPU machine: the tests that need it, then the workbook on this Python and on the GPU set.
+record-gpu: $(READY)
+	-$(BIN)/pytest -m gpu
+	-$(BIN)/firstbad run --env $(BIN)/python --env torch-tensorrt2.6 -p device cuda --record --out outputs/cuda
+	$(BIN)/firstbad run tensorrt_sdpa_scale --env gpu --record --out outputs/tensorrt
 
 lint: $(READY)
 	$(BIN)/ruff check .

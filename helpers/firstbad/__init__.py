@@ -12,6 +12,7 @@ _HOMES = {
     "index_bounds": "firstbad.checks.index_bounds",
     "check_meta_tensors": "firstbad.checks.meta_tensors",
     "watch_meta_tensors": "firstbad.checks.meta_tensors",
+    "fusions": "firstbad.diagnosis.fusions",
     "Reference": "firstbad.investigate.trials",
     "cold_compile": "firstbad.investigate.compiling",
     "plot_errors": "firstbad.report.plots",

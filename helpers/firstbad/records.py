@@ -33,6 +33,8 @@ class Run:
     detail: str = ""
     evidence: Evidence | None = None  # None when nothing ran
     stands_in_for: str = ""  # the part that a stand-in replaces
+    real_part: dict[str, str] = field(default_factory=dict)  # how far that part got: release, outcome, detail
+    hardware: dict[str, str] = field(default_factory=dict)  # of a recorded run: date, gpu, driver
     fix_verified: bool | None = None
     package: str = ""  # the one whose releases the notebook studies
     versions: dict[str, str] = field(default_factory=dict)

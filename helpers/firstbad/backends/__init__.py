@@ -13,6 +13,8 @@ BACKENDS = {
     "inductor": ("inductor.Inductor", None),
     "export": ("export.Export", None),
     "onnxruntime": ("onnx_export.ExportedToOnnxRuntime", "onnx_runtime.OnnxRuntime"),
+    "tensorrt": ("tensorrt_export.ExportedToTensorRT", "tensorrt.TensorRT"),
+    "torch-tensorrt": ("torch_tensorrt.TorchTensorRT", None),
     "decode": ("decode.Decode", None),
     "eager": ("eager.Eager", None),
 }
@@ -41,6 +43,8 @@ def _plain(choice: str | Callable[..., Any] | Backend | None, onnx_file: bool) -
         raise unknown("backend", str(name), BACKENDS)
     place = BACKENDS[name][onnx_file]
     if place is None:
-        raise SetupError(f"The backend {name!r} needs a torch model. For an .onnx file, use onnxruntime.")
+        raise SetupError(
+            f"The backend {name!r} needs a torch model. For an .onnx file, use onnxruntime or tensorrt."
+        )
     module, _, kind = place.partition(".")
     return getattr(import_module(f"{__name__}.{module}"), kind)()

@@ -35,8 +35,8 @@ class Custom(Backend):
             raise SetupError("A backend takes (model), (model, args) or (model, args, kwargs).")
         return CALLS[count]
 
-    def build(self, model: Any, args: Any = (), kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
-        names = {"backend": self.function, "model": model, "args": args, "kwargs": kwargs or {}}
+    def build(self, model: Any, **given: Any) -> Any:
+        names = {"backend": self.function, "model": model, "args": (), "kwargs": {}, **given}
         exec(f"{self._imports}compiled = {self._call.format('backend')}", names)
         if not callable(names["compiled"]) and not hasattr(names["compiled"], "run"):
             kind = type(names["compiled"]).__name__

@@ -38,12 +38,6 @@ class Inductor(TorchBackend):
         lines = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
         return "\n".join(["import torch", "", *lines, f"compiled = torch.compile(model{settings})"])
 
-    def warm_up(self) -> None:
-        import torch
-
-        torch._dynamo.config.suppress_errors = False  # or a crash would fall back to eager, and pass
-        super().warm_up()
-
     def check_ran(self) -> None:
         from torch._dynamo.utils import counters
 

@@ -12,6 +12,28 @@ OTHER_OPSETS = (23, 18)
 
 
 @dataclass(frozen=True)
+class OnnxExport:
+    settings: str = ""
+    decomposed: tuple[str, ...] = ()
+
+    def lines(self, target: str, dynamic: bool) -> list[str]:
+        lines, source = [], f"model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}"
+        if self.decomposed:
+            ops = ", ".join(f"torch.ops.{name}" for name in self.decomposed)
+            lines.append(f"table = torch._decomp.get_decompositions([{ops}])")
+            lines.append(f"program = {export_call(dynamic)}.run_decompositions(table)")
+            source = "program"
+        return [*lines, f"{target} = torch.onnx.export({source}, dynamo=True{self.settings})"]
+
+    def alternatives(self, guilty_ops: Sequence[str]) -> Iterator[tuple[str, "OnnxExport"]]:
+        yield "Turn off the exporter's own optimiser.", OnnxExport(", optimize=False")
+        if ops := _decomposable(guilty_ops):
+            yield f"Decompose {', '.join(ops)} before the export.", OnnxExport(decomposed=ops)
+        for opset in OTHER_OPSETS:
+            yield f"Export at opset {opset}.", OnnxExport(f", opset_version={opset}")
+
+
+@dataclass(frozen=True)
 class ExportedToOnnxRuntime(TorchBackend):
     name = "onnxruntime"
     title = "The ONNX export"
@@ -21,19 +43,12 @@ class ExportedToOnnxRuntime(TorchBackend):
     stateless = True
 
     session: OnnxRuntime | None = OnnxRuntime()  # None is ONNX's own reference implementation
-    settings: str = ""
-    decomposed: tuple[str, ...] = ()
+    export: OnnxExport = OnnxExport()
 
     def recipe(self, dynamic: bool) -> str:
         lines = ["import onnxruntime", "import torch", "", ""]
         lines += [self.session.loader(), "", ""] if self.session else []
-        source = f"model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}"
-        if self.decomposed:
-            ops = ", ".join(f"torch.ops.{name}" for name in self.decomposed)
-            lines.append(f"table = torch._decomp.get_decompositions([{ops}])")
-            lines.append(f"program = {export_call(dynamic)}.run_decompositions(table)")
-            source = "program"
-        lines.append(f"compiled = torch.onnx.export({source}, dynamo=True{self.settings})")
+        lines += self.export.lines("compiled", dynamic)
         lines.append(
             "compiled.initialize_inference_session(load)"
             if self.session
@@ -50,14 +65,9 @@ class ExportedToOnnxRuntime(TorchBackend):
                 lambda each: suspects.mended_by(replace(self, session=each))
             ):
                 yield sentence, replace(self, session=session)
-        variants = {"Turn off the exporter's own optimiser.": replace(self, settings=", optimize=False")}
-        if ops := _decomposable(suspects.lowered):
-            variants[f"Decompose {', '.join(ops)} before the export."] = replace(self, decomposed=ops)
-        for opset in OTHER_OPSETS:
-            variants[f"Export at opset {opset}."] = replace(self, settings=f", opset_version={opset}")
-        yield from (
-            (sentence, variant) for sentence, variant in variants.items() if suspects.mended_by(variant)
-        )
+        for sentence, export in self.export.alternatives(suspects.lowered):
+            if suspects.mended_by(variant := replace(self, export=export)):
+                yield sentence, variant
 
 
 def _decomposable(names: Sequence[str]) -> tuple[str, ...]:

@@ -18,5 +18,5 @@ class TorchBackend(Backend):
             no_cached_graphs(),
             torch.no_grad(),
         ):  # the first trial reports it
-            self.build(model, args)(*args)
+            self.build(model, args=args)(*args)
         torch._dynamo.utils.counters.clear()

@@ -1,5 +1,6 @@
 """firstbad diagnose, and firstbad new"""
 
+import ast
 import signal
 import sys
 from pathlib import Path
@@ -17,7 +18,8 @@ FILE = click.Path(path_type=Path)
 @click.option(
     "--backend",
     metavar="NAME",
-    help="inductor (the default), export, onnxruntime (the default for .onnx), decode or eager.",
+    help="inductor (the default), export, onnxruntime (the default for .onnx), tensorrt, torch-tensorrt, "
+    "decode or eager.",
 )
 @click.option(
     "--reference",
@@ -29,11 +31,20 @@ FILE = click.Path(path_type=Path)
 @click.option("--dtype", metavar="DTYPE", help="Cast the model and its inputs: float32, float16 or bfloat16.")
 @click.option("--steps", type=int, metavar="N", help="For decode: steps after the prompt.  [default: 16]")
 @click.option("--cache", metavar="KIND", help="For decode: static or dynamic.  [default: both]")
+@click.option(
+    "-o",
+    "--option",
+    "settings",
+    nargs=2,
+    multiple=True,
+    metavar="NAME VALUE",
+    help="A setting of tensorrt or torch-tensorrt. Repeatable.",
+)
 @click.option("--locate-only", is_flag=True, help="Stop at the culprits, with no stage, workaround or repro.")
 @click.option(
     "--out", type=FILE, metavar="DIR", help="The folder to write.  [default: a new one in outputs/]"
 )
-def diagnose(model: str, out: Path | None, **options: Any) -> None:
+def diagnose(model: str, out: Path | None, settings: tuple[tuple[str, str], ...], **options: Any) -> None:
     """Find the first bad operation of a model, a workaround and a small repro.
 
     MODEL is file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Face folder. The function,
@@ -45,13 +56,20 @@ def diagnose(model: str, out: Path | None, **options: Any) -> None:
     earlier = files.own_files(out)
     out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    diagnosis = api.diagnose(model, **options)
+    diagnosis = api.diagnose(model, options={name: _value(text) for name, text in settings}, **options)
     click.echo(repr(diagnosis), err=diagnosis.exit_code == 2)
-    if diagnosis.exit_code == 2 and earlier:
+    if diagnosis.outcome == "error" and earlier:
         click.echo(f"\nThe earlier diagnosis in {out} is left as it was.", err=True)
     else:
         click.echo(f"\nReport: {diagnosis.save(out).absolute()}")
     sys.exit(diagnosis.exit_code)
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
 
 
 @click.command()

@@ -52,6 +52,7 @@ GIB_PER_RUN = 2
     metavar="SECONDS",
     help="The time limit of each run.",
 )
+@click.option("--record", is_flag=True, help="On a GPU machine: also keep the verdicts in data/recorded/.")
 def run(
     notebooks: tuple[str, ...],
     envs: tuple[str, ...],
@@ -59,16 +60,20 @@ def run(
     out: Path | None,
     jobs: int | None,
     timeout: float,
+    record: bool,
 ) -> None:
     """Run notebooks across releases, and write a report.
 
     A NOTEBOOK is a path, or the stem of one in notebooks/. By default, every investigation runs in the
     default set of environments. Exits 0 unless a run is an `error`: a reproduced bug is a result.
     """
-    from firstbad.sweep import environments, investigations
+    from firstbad.sweep import environments, gpu, investigations
 
+    if record and not gpu.gpu():
+        raise SetupError("--record keeps what a GPU did, and nvidia-smi finds none. Leave it out.")
     found, places = investigations.find(notebooks), environments.resolve(envs)
     shares = investigations.assign(found, parameters)
+    recorded = gpu.recorded_runs({each.name for each in found})
 
     from firstbad.cli.progress import SweepProgress, print_runs
     from firstbad.report import folder
@@ -89,7 +94,9 @@ def run(
         print_runs(runs)
         if folder.earlier_files(out) and not any(each.page for each in runs):
             raise SetupError(f"Nothing could run, so the report in {out} is left as it was.")
-        if kept := folder.publish(runs, Path(staged), out):
+        if record and (path := gpu.write_record(runs, gpu.gpu())):
+            click.echo(f"Recorded in {path}")
+        if kept := folder.publish([*runs, *recorded], Path(staged), out):
             click.echo(f"A run failed, so the earlier report is kept in {kept}")
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
     sys.exit(2 if any(each.outcome == "error" for each in runs) else 0)

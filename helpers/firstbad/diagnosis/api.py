@@ -1,6 +1,5 @@
 """The one call."""
 
-import importlib.util
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -33,6 +32,7 @@ def diagnose(
     steps: int | None = None,
     cache: str | None = None,
     loop: Callable[..., Any] | None = None,
+    options: Mapping[str, Any] | None = None,
     locate_only: bool = False,
     progress: bool = True,
 ) -> Diagnosis:
@@ -40,8 +40,10 @@ def diagnose(
 
     model: a torch.nn.Module, a function, or a MODEL as the command line takes it.
     args: a tuple, a dict of keywords, or a list of those to try in order on one dynamic build.
-    backend: "inductor" (the default), "export", "onnxruntime", "decode", "eager", or your own callable.
-        That takes (model), (model, args) or (model, args, kwargs), and returns what to call instead.
+    backend: "inductor" (the default), "export", "onnxruntime", "tensorrt", "torch-tensorrt", "decode",
+        "eager", or your own callable. That takes (model), (model, args) or (model, args, kwargs), and
+        returns what to call instead.
+    options: the builder's settings for "tensorrt", and those of `compile` for "torch-tensorrt".
     dtype: cast the model and its inputs first. "eager" judges that cast against the original.
     steps, cache, loop: for "decode". `cache` is "static" or "dynamic". `loop(model, *args, **kwargs)` is
         your own decoding loop.
@@ -64,14 +66,13 @@ def diagnose(
 
         try:
             dtype = _dtype_name(dtype)
-            chosen = backend_for(backend, is_onnx(model), steps=steps, cache=cache, loop=loop)
+            chosen = backend_for(
+                backend, is_onnx(model), steps=steps, cache=cache, loop=loop, options=options or None
+            )
             chosen = chosen.in_dtype(dtype)
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch)
-            if absent := [name for name in request.packages if not importlib.util.find_spec(name)]:
-                install = f"pip install {' '.join(absent).replace('_', '-')}"
-                return replace(
-                    latest, outcome="skipped", summary=f"{absent[0]} is not installed. Run `{install}`."
-                )
+            if absent := request.absent():
+                return replace(latest, outcome="skipped", summary=absent)
             result = isolated(lambda tell: work_out(request, tell), listen)
         except SetupError as error:
             result = _interrupted(latest, str(error))

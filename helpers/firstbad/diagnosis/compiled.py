@@ -32,14 +32,26 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
     """Yields the diagnosis each time that it has grown."""
     lab.say("building the model")
     lab.backend.warm_up()
-    verdict = untouched(lab, model)
+    verdict, notes = untouched(lab, model), []
+    if (
+        verdict.outcome == "skipped"
+        and not is_onnx(request.model)
+        and (rest := lab.backend.without_the_engine())
+    ):
+        lab.say("judging the export by itself")
+        if (export := lab.trial(lambda: model, rest, full=True)).outcome == "wrong":
+            notes = [f"This is the export's result on ONNX Runtime. {verdict.detail}"]
+            lab.backend, verdict = rest, export
+        elif export.outcome == "clean":
+            notes = ["The same ONNX is right on ONNX Runtime, which says nothing of the engine's numbers."]
     if verdict.comparison and verdict.comparison.close_call and _hides_a_fault(lab, model):
         verdict = Trial("wrong", verdict.comparison.close_call)
     if verdict.outcome == "wrong":
         model.check_repeats()
     subject = f"On {lab.backend.title}, the file" if request.reference else lab.backend.title
-    yield (found := verdict_of(request, model, lab, verdict, subject))
-    if verdict.outcome == "clean":
+    found = verdict_of(request, model, lab, verdict, subject)
+    yield (found := replace(found, notes=[*found.notes, *notes]))
+    if verdict.outcome in ("clean", "skipped"):
         return
     if not is_onnx(request.model):
         from firstbad.diagnosis.causes import emptied_by_the_backend
@@ -109,7 +121,10 @@ def _explain(
     if proven := work_around(bench, model, faults, found.stage):
         sentence, variant, proof = proven
         yield replace(
-            found, workaround=Workaround(variant.recipe(model.is_dynamic), True, sentence, proof.error)
+            found,
+            workaround=Workaround(
+                variant.recipe(model.is_dynamic), proof.outcome == "clean", sentence, proof.error
+            ),
         )
     else:
         yield replace(found, notes=[*found.notes, "No workaround was found."])

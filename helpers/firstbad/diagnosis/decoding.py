@@ -34,7 +34,8 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
     assert isinstance(backend, Decode)
     given = list({id(each): each for each in model.calls}.values())
     calls = given if backend.loop else [padded_on_the_left(module, each) for each in given]
-    notes = [MOVED] * any(a is not b for a, b in zip(calls, given, strict=True))
+    is_ours = str(request.model).startswith("hf:") and not (request.inputs or request.args or request.kwargs)
+    notes = [MOVED] * any(a is not b and not is_ours for a, b in zip(calls, given, strict=True))
     tried: list[tuple[Loop, Call, Result]] = []
     for call, loop in product(calls, _loops(backend, module)):
         if (result := _attempt(lab, loop, module, call)).trial.outcome == "other":

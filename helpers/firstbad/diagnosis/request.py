@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,13 @@ class Request:
             return shorten(str(self.model))
         return getattr(self.model, "__name__", type(getattr(self.model, "_orig_mod", self.model)).__name__)
 
-    @property
-    def packages(self) -> list[str]:
+    def absent(self) -> str:
+        """What is not installed, and how to install it."""
         own = ["onnx", "onnx_ir", "onnxruntime"] if is_onnx(self.model) else ["torch"]
         own += ["transformers"] * (self.is_named and str(self.model).startswith("hf:"))
-        return list(dict.fromkeys([*own, *self.backend.packages]))
+        absent = [name for name in dict.fromkeys([*own, *self.backend.needs()]) if not find_spec(name)]
+        install = f"pip install {' '.join(absent).replace('_', '-')}"
+        return f"{absent[0]} is not installed. Run `{install}`." if absent else ""
 
     def load(self) -> Model:
         return self._load_onnx() if is_onnx(self.model) else self._load_torch()

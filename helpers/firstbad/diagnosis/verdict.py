@@ -1,5 +1,6 @@
 """The first build of a diagnosis, and the words and rows that every kind of diagnosis shares."""
 
+from dataclasses import replace
 from typing import Any
 
 from firstbad.diagnosis.request import Request
@@ -12,7 +13,12 @@ from firstbad.locate.sources import shorten
 from firstbad.locate.trial import Trial
 from firstbad.versions import imported_versions
 
-SAYS = {"clean": "agrees with the reference", "wrong": "gives a wrong result", "crash": "crashes"}
+SAYS = {
+    "clean": "agrees with the reference",
+    "wrong": "gives a wrong result",
+    "crash": "crashes",
+    "skipped": "did not run",
+}
 
 
 def untouched(lab: Lab, model: Model) -> Trial:
@@ -20,7 +26,7 @@ def untouched(lab: Lab, model: Model) -> Trial:
         trial = judge(model, lab.backend)
         if trial.outcome == "clean":
             lab.backend.check_ran()
-        return trial
+        return replace(trial, remarks=tuple(model.remarks))
 
     (result,) = lab.attempt([work], full=True)
     return death(result) if isinstance(result, Died) else result
@@ -37,9 +43,9 @@ def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject
         detail=verdict.detail,
         error=verdict.error,
         rounding=verdict.comparison.rounding if verdict.comparison else None,
-        rows=[row(None, "the whole model", None, whole, verdict.outcome)],
+        rows=[row(None, "the whole model", None, whole, verdict.outcome)] * (verdict.outcome != "skipped"),
         versions=imported_versions(),
-        notes=model.notes(),
+        notes=[*model.notes(), *verdict.remarks],
     )
 
 

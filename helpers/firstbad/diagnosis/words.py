@@ -5,7 +5,7 @@ import re
 import textwrap
 from typing import TYPE_CHECKING
 
-from firstbad.records import Culprit
+from firstbad.records import Culprit, Workaround
 
 if TYPE_CHECKING:
     from firstbad.diagnosis.result import Diagnosis
@@ -33,6 +33,13 @@ def sentence(culprit: Culprit) -> str:
     return f"Not narrowed down. The smallest region that is proven is {region}.{stage}"
 
 
+def proof(workaround: Workaround) -> str:
+    if not workaround.verified:
+        return "With it the whole model builds. Its numbers are NOT proven, since the engine cannot run here."
+    error = "" if workaround.error is None else f" (error {workaround.error:.2g})"
+    return f"With it the whole model is clean{error}."
+
+
 def repro_sentence(diagnosis: "Diagnosis") -> str:
     repro = diagnosis.repro
     if not repro:
@@ -53,7 +60,7 @@ def in_text(diagnosis: "Diagnosis") -> str:
     if (more := len(diagnosis.culprits) - MOST_LISTED) > 0:
         parts.append(f"And {more} more, in diagnosis.json.")
     if workaround := diagnosis.workaround:
-        parts.append(f"Workaround, proven on the whole model: {workaround.summary}")
+        parts.append(f"Workaround: {workaround.summary} {proof(workaround)}")
         parts.append(textwrap.indent(workaround.text, "    "))
     text = "\n\n".join(filter(None, [*parts, repro_sentence(diagnosis), *diagnosis.notes]))
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", " ", text)

@@ -11,14 +11,19 @@ from IPython.display import display
 from firstbad.report.style import Table, highlighted
 
 if TYPE_CHECKING:
+    from firstbad.diagnosis.result import Diagnosis
     from firstbad.locate.trial import Trial
 
 
-def table(trials: Mapping[Any, "Trial"]) -> pd.DataFrame:
-    """One row for each named trial."""
-    rows = [(trial.outcome, trial.error, str(trial.failure or "")) for trial in trials.values()]
+def table(trials: Mapping[Any, "Trial | Diagnosis"]) -> pd.DataFrame:
+    """One row for each named trial or diagnosis."""
+    rows = [(trial.outcome, trial.error, _failure(trial)) for trial in trials.values()]
     frame = Table(rows, index=list(trials), columns=["outcome", "error", "failure"]).astype({"error": float})
     return frame if any(frame["failure"]) else frame.drop(columns="failure")
+
+
+def _failure(trial: Any) -> str:
+    return "" if trial.outcome in ("clean", "wrong") else trial.detail or trial.summary
 
 
 def show_source(*objects: Any) -> None:

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 def record(
     broken: "Trial | Diagnosis",
-    fixed: "Trial | None" = None,
+    fixed: "Trial | Diagnosis | None" = None,
     broken_again: "Trial | None" = None,
     *,
     package: str = "torch",
     stands_in_for: str = "",
+    real_part: tuple[str, "Diagnosis"] | None = None,
     curve: Mapping[Any, float | None] | None = None,
     curve_axis: str = "",
 ) -> None:
@@ -29,6 +30,7 @@ def record(
     `broken` may be a diagnosis, whose workaround then stands for the fix.
     `package` is the one under study. `curve` gives the error along `curve_axis`, for the summary.
     `stands_in_for` names the part that was replaced, if one was. The evidence is then `stand-in`.
+    `real_part` is that part's package, if it is here, with a diagnosis of how far it got.
     """
     evidence: Evidence = "stand-in" if stands_in_for else "live"
     fixed_error = fixed.error if fixed else None
@@ -41,13 +43,14 @@ def record(
         if broken.workaround and fixed is None:
             verified, fixed_error = broken.workaround.verified, broken.workaround.error
     else:
-        measured = broken.comparison or (fixed.comparison if fixed else None)
+        measured = broken.comparison or getattr(fixed, "comparison", None)
         rounding = measured.rounding if measured else None
     run = Run(
         outcome=broken.outcome,
         detail=broken.detail or getattr(broken, "summary", ""),
         evidence=evidence,
         stands_in_for=stands_in_for,
+        real_part=_described(*real_part) if real_part else {},
         fix_verified=verified,
         package=package,
         versions=imported_versions(package) | getattr(broken, "versions", {}),
@@ -61,3 +64,8 @@ def record(
     sentence = f"on {run.release or 'this Python'} ({basis}): {run.detail.rstrip('.!')}. {fix_sentence(run)}"
     shown = {"text/html": banner(run.outcome, sentence), "text/plain": f"{run.outcome} {sentence}"}
     display({VERDICT_MIME: {"format": FORMAT, **run.to_json()}, **shown}, raw=True)
+
+
+def _described(package: str, diagnosis: Diagnosis) -> dict[str, str]:
+    release = f"{package} {diagnosis.versions.get(package, '')}".strip()
+    return {"release": release, "outcome": diagnosis.outcome, "detail": diagnosis.summary}

@@ -21,6 +21,7 @@ class Suspects:
     modules: tuple[str, ...]  # the guilty ones that can be addressed by name
     has_children: bool  # does the model call any module?
     lowered: tuple[str, ...]  # the primitive operations in them
+    values: tuple[str, ...]  # the tensors that they make
     mended_by: Callable[["Backend"], bool]  # tries a variant on the small repros alone
 
 
@@ -34,13 +35,29 @@ class Backend:
     sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
 
     def recipe(self, dynamic: bool) -> str:
-        """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`."""
+        """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`.
+
+        It may also read `calls`: each (args, kwargs) that will follow or, for an .onnx file, each feed.
+        If it cannot run here, it raises an exception named NotRun, and the outcome is `skipped`.
+        """
         raise NotImplementedError
 
-    def build(self, model: Any, args: Any = (), kwargs: Any = None, dynamic_shapes: Any = None) -> Any:
-        names = {"model": model, "args": args, "kwargs": kwargs or {}, "dynamic_shapes": dynamic_shapes}
-        exec(self.recipe(dynamic_shapes is not None), names)
+    def build(self, model: Any, **given: Any) -> Any:
+        names = {"model": model, "args": (), "kwargs": {}, "dynamic_shapes": None, **given}
+        exec(self.recipe(names["dynamic_shapes"] is not None), names)
         return names["compiled"]
+
+    def needs(self) -> Sequence[str]:
+        """The packages to import."""
+        return self.packages
+
+    def remarks(self, compiled: Any) -> list[str]:
+        """What the user should know of a build."""
+        return []
+
+    def without_the_engine(self) -> "Backend | None":
+        """As much of it as can be judged where its last stage cannot run."""
+        return None
 
     def in_dtype(self, dtype: str | None) -> "Backend":
         """Itself, for a model in that dtype."""

@@ -67,7 +67,9 @@ def worst(comparisons: Iterable[Comparison]) -> Comparison:
     )
 
 
-def compare_leaf(name: str, actual: Any, eager: Any, exact: Any, held_as: str = "") -> Comparison:
+def compare_leaf(
+    name: str, actual: Any, eager: Any, exact: Any, held_as: str = "", limit: float = LIMIT
+) -> Comparison:
     """`held_as` is the dtype that the values were computed in, if that is not their own."""
     if isinstance(eager, str) or isinstance(actual, str):
         same = type(actual) is type(eager) and actual == eager
@@ -89,7 +91,9 @@ def compare_leaf(name: str, actual: Any, eager: Any, exact: Any, held_as: str = 
             first = differs.argmax()
             return _mismatch(name, f"has {got[first]:.3g} where eager has {want[first]:.3g}")
         got, want, truth = got[finite], want[finite], truth[finite]
-    parts = [_compare_floats(name, got[at], want[at], truth[at], EPSILON[dtype]) for at in _parts(truth)]
+    parts = [
+        _compare_floats(name, got[at], want[at], truth[at], EPSILON[dtype], limit) for at in _parts(truth)
+    ]
     # Mask fills come last, and speak for the leaf only when they are wrong.
     return worst(parts) if not parts or worst(parts).wrong else parts[0]
 
@@ -126,15 +130,15 @@ def _parts(truth: np.ndarray) -> Iterator[Any]:
 
 
 def _compare_floats(
-    name: str, got: np.ndarray, want: np.ndarray, truth: np.ndarray, epsilon: float
+    name: str, got: np.ndarray, want: np.ndarray, truth: np.ndarray, epsilon: float, limit: float
 ) -> Comparison:
     truth = truth.astype(np.float64, copy=False)
     errors, roundings, sizes = norms(got - truth), norms(want - truth), norms(truth)
     allowed = []
     for rounding, size in zip(roundings, sizes, strict=True):
         noise = max(rounding, size * epsilon / 2) or epsilon  # all zeros have no size to go by
-        allowed.append(max(LIMIT * noise, min(LIMIT_WHILE_TINY * noise, TINY * size)))
-    excess = max(error / limit for error, limit in zip(errors, allowed, strict=True))
+        allowed.append(max(limit * noise, min(LIMIT_WHILE_TINY * noise, TINY * size)))
+    excess = max(error / most for error, most in zip(errors, allowed, strict=True))
     return Comparison(errors[0], roundings[0], excess, name, tolerance=allowed[0])
 
 

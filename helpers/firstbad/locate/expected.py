@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from firstbad.locate.compare import Comparison, compare, compare_leaf, worst
+from firstbad.locate.compare import LIMIT, Comparison, compare, compare_leaf, worst
 from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 Leaves = Mapping[str, Any]
@@ -20,6 +20,10 @@ class Expected:
     exact: Leaves
     # Runs in which close calls (an argmax, a threshold, a cast to int) fall the other way. Made on demand.
     other_ways: Callable[[], Iterable[Leaves]] = field(default=lambda: ())
+    # The same with TF32's operands, rounded or (given True) truncated. Made on demand.
+    under_tf32: "Callable[[bool], Expected | None] | None" = None
+    held_as: str = ""  # these two are handed to compare_leaf
+    limit: float = LIMIT
 
     def compare(self, actual: Leaves) -> Comparison:
         plain = compare(actual, self.eager, self.exact)
@@ -29,7 +33,7 @@ class Expected:
 
     def compare_one(self, name: str, actual: Any) -> Comparison:
         eager, exact = self.eager[name], self.exact[name]
-        plain = compare_leaf(name, actual, eager, exact)
+        plain = compare_leaf(name, actual, eager, exact, self.held_as, self.limit)
         if not plain.wrong or not is_array(eager) or plain.kind in ("shape", "dtype"):
             return plain
         got, want = as_array(actual), as_array(eager)
@@ -47,7 +51,9 @@ class Expected:
         )
         if not moved.any():
             return plain
-        rest = compare_leaf(name, np.where(excused, want, got), want, exact, dtype_name(eager))
+        rest = compare_leaf(
+            name, np.where(excused, want, got), want, exact, self.held_as or dtype_name(eager), self.limit
+        )
         return plain if rest.wrong else replace(rest, close_call=plain)
 
     @cached_property

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 
 from firstbad.errors import NO_COMPILER, SetupError
 
-DIED = "ProcessDied"
+DIED, NOT_RUN = "ProcessDied", "NotRun"
 FAULTS_OF_THE_MACHINE = {
     "InvalidCxxCompiler": NO_COMPILER,
     "MemoryError": "There is not enough memory. Try smaller inputs.",

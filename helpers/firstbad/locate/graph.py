@@ -29,6 +29,8 @@ class Node:
 class Problem(Protocol):
     """A model with its inputs, for one call or several."""
 
+    remarks: list[str]  # the backend's, on the last build
+
     def expected(self) -> list[Expected]:
         """What each call should give."""
 

@@ -32,9 +32,12 @@ class Died:
 
 
 def can_fork() -> bool:
-    """CUDA does not survive a fork."""
-    torch = sys.modules.get("torch")
-    return not (torch and torch.cuda.is_initialized())
+    """CUDA does not survive a fork once its driver is started, as even torch.cuda.is_available() does."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return True
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != 0  # it fails until the driver is started
 
 
 def isolated(work: Callable[[Tell], T], listen: Tell = lambda _: None) -> T | Died:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from firstbad.locate.backend import Backend
 from firstbad.locate.compare import worst
 from firstbad.locate.expected import Leaves
-from firstbad.locate.failure import DIED, Failure
+from firstbad.locate.failure import DIED, NOT_RUN, Failure
 from firstbad.locate.graph import Graph, Node, Problem, Wiring
 from firstbad.locate.isolate import Died, side_by_side
 from firstbad.locate.trial import Trial
@@ -39,7 +39,7 @@ def judge(problem: Problem, backend: Backend, seen: list[Leaves] | None = None) 
         if comparison.wrong:
             return Trial("wrong", comparison, call=call)
     if failure:
-        return Trial("crash", failure=failure, call=len(results))
+        return Trial("skipped" if failure.kind == NOT_RUN else "crash", failure=failure, call=len(results))
     return Trial("clean", worst(comparisons))
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from firstbad.locate.backend import Backend, Suspects
 from firstbad.locate.graph import Model, module_of
-from firstbad.locate.lab import Bench
+from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.search import Fault
 from firstbad.locate.trial import Trial
 from firstbad.records import BUG_SHOWED, Repro
 
 MOST_FULL_PROOFS = 6
+NO_FAULT_SEEN = ("clean", "skipped")
 
 
 def stage_of(bench: Bench, model: Model, fault: Fault) -> str | None:
@@ -27,7 +28,8 @@ def stage_of(bench: Bench, model: Model, fault: Fault) -> str | None:
         if trial.shows(fault.trial):
             return " or ".join([*undecided, stage])
         # A later stage that passes clears the earlier ones. One that fails in another way clears nothing.
-        undecided = [] if trial.outcome == "clean" else [*undecided, stage]
+        passes = trial.outcome == "clean" or (trial.outcome, fault.trial.outcome) == ("skipped", "crash")
+        undecided = [] if passes else [*undecided, stage]
     return " or ".join([*undecided, lab.backend.last_stage]) if lab.backend.last_stage else None
 
 
@@ -40,7 +42,7 @@ def work_around(
     small = [bench.maker(fault.shown_by) for fault in kinds.values()]
 
     def mended_by(variant: Backend) -> bool:
-        return all(lab.trial(make, variant).outcome == "clean" for make in small)
+        return all(lab.trial(make, variant).outcome in NO_FAULT_SEEN for make in small)
 
     modules = [module_of(fault.nodes) if fault.module is None else fault.module for fault in faults]
     suspects = Suspects(
@@ -50,6 +52,7 @@ def work_around(
         lowered=tuple(
             dict.fromkeys(op for fault in faults for node in fault.nodes for op in (node.op, *node.lowered))
         ),
+        values=tuple(value for fault in faults for node in fault.nodes for value in node.makes),
         mended_by=mended_by,
     )
     lab.say("looking for a workaround")
@@ -57,9 +60,21 @@ def work_around(
         range(MOST_FULL_PROOFS), lab.backend.workarounds(suspects), strict=False
     ):
         lab.say("proving a workaround on the whole model")
-        if (proof := lab.trial(lambda: model, variant, full=True)).outcome == "clean":
+        proof = lab.trial(lambda: model, variant, full=True)
+        if (
+            proof.outcome == "clean"
+            or proof.outcome == "skipped"
+            and _is_sound_so_far(lab, model, variant, faults)
+        ):
             return sentence, variant, proof
     return None
+
+
+def _is_sound_so_far(lab: Lab, model: Model, variant: Backend, faults: Sequence[Fault]) -> bool:
+    """With nothing to run on, the most that can be shown is that a crash is gone and the rest is right."""
+    rest = variant.without_the_engine()
+    crashes = all(fault.trial.outcome == "crash" for fault in faults)
+    return bool(rest and crashes and lab.trial(lambda: model, rest, full=True).outcome == "clean")
 
 
 def write_repro(bench: Bench, fault: Fault) -> Repro | None:

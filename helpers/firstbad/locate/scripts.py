@@ -49,6 +49,7 @@ def fill(template: str, title: str, trial: Trial, imports: Sequence[str], **valu
     script = templates.get_template(template).render(
         title=textwrap.fill(title, 100),
         message=_phrase(trial),
+        builds_only=bool(trial.failure and trial.failure.message.startswith(("The parser", "The builder"))),
         kills=bool(trial.failure and trial.failure.kind == DIED),
         imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
         **values,

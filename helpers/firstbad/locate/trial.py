@@ -15,6 +15,7 @@ class Trial:
     comparison: Comparison | None = None
     failure: Failure | None = None
     call: int = 0  # which of the inputs showed it
+    remarks: tuple[str, ...] = ()
 
     @property
     def error(self) -> float | None:
@@ -26,6 +27,8 @@ class Trial:
 
     @property
     def detail(self) -> str:
+        if self.failure and self.outcome == "skipped":
+            return self.failure.message
         return str(self.failure or self.comparison)
 
     def shows(self, bug: "Trial") -> bool:

@@ -84,7 +84,7 @@ class Net:
             proto.op_type,
             reads,
             tuple(filter(None, proto.output)),
-            _scope(proto.name, metadata),
+            scope_of(proto.name, metadata),
             *user_line(metadata.get("pkg.torch.onnx.stack_trace", "")),
             form=repr((proto.op_type, [str(each) for each in proto.attribute], shapes)),
             is_view=proto.op_type in VIEWS,
@@ -166,7 +166,7 @@ def reads_of(proto: onnx.NodeProto) -> list[str]:
     return names
 
 
-def _scope(name: str, metadata: Mapping[str, str]) -> tuple[str, ...]:
+def scope_of(name: str, metadata: Mapping[str, str]) -> tuple[str, ...]:
     if "pkg.torch.onnx.name_scopes" in metadata:  # the last is the node's own name
         return tuple(map(str, ast.literal_eval(metadata["pkg.torch.onnx.name_scopes"])[:-1]))
     if not re.fullmatch(r"(/[\w.]+)+", name):

@@ -19,9 +19,12 @@ from firstbad.locate.compare import EPSILON
 from firstbad.locate.expected import Expected, Leaves
 from firstbad.locate.leaves import leaves
 from firstbad.onnx_graphs.net import Net
+from firstbad.onnx_graphs.tf32 import as_tf32
 
 Feed = Mapping[str, np.ndarray]
 SMALLEST_WEIGHT = 8  # anything smaller is likely an exponent, a scale or a bound, and must stay as it is
+TF32_UNITS = 2**12
+DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Floor", "Round"}
 CLOSE_CALL_NUDGES = [(seed, sign * 4.0) for seed in range(3) for sign in (1, -1)]
 
 
@@ -54,6 +57,7 @@ class OnnxProblem:
     reference: Net
     reference_feeds: Sequence[Feed]
     counterparts: Sequence[str]  # the reference's name for each output
+    remarks: list[str] = field(default_factory=list)
     _expected: list[Expected] = field(default_factory=list)
 
     def expected(self) -> list[Expected]:
@@ -63,12 +67,33 @@ class OnnxProblem:
             def other_ways(call: int) -> list[Leaves]:
                 return [calls[call] for calls in nudged()]
 
+            @cache
+            def emulated(truncate: bool) -> list[Leaves]:
+                return replace(self, reference=as_tf32(self.reference, truncate))._run_reference()
+
+            @cache
+            def shaken() -> list[list[Leaves]]:
+                return [
+                    self._run_reference(seed, units * TF32_UNITS / 4) for seed, units in CLOSE_CALL_NUDGES
+                ]
+
+            def under_tf32(call: int, truncate: bool) -> Expected:
+                plain = self._expected[call].eager
+                return Expected(
+                    emulated(truncate)[call],
+                    plain,
+                    lambda: [calls[call] for calls in shaken()] if has_ties else [],
+                )
+
+            has_ties = any(proto.op_type in DECISIONS for proto in self.reference.protos)
             runs = zip(
                 self._run_reference(), self._run_reference(0, 1), self._run_reference(0, -1), strict=True
             )
             for call, (plain, up, down) in enumerate(runs):
                 exact = {name: _nearer(plain[name], up.get(name), down.get(name)) for name in plain}
-                self._expected.append(Expected(plain, exact, partial(other_ways, call)))
+                self._expected.append(
+                    Expected(plain, exact, partial(other_ways, call), partial(under_tf32, call))
+                )
         return self._expected
 
     def _run_reference(self, seed: int = 0, units: float = 0) -> list[Leaves]:
@@ -91,7 +116,7 @@ class OnnxProblem:
             path = (
                 self.model if isinstance(self.model, Path) else self.model.save(Path(folder) / "model.onnx")
             )
-            session = backend.build(str(path))
+            session = backend.build(str(path), calls=self.feeds)
             for feed in self.feeds:
                 yield self._leaves(
                     session.run(None, dict(feed)) if hasattr(session, "run") else session(dict(feed))

@@ -82,6 +82,7 @@ def drafts(
             imports += ["import numpy as np", "import onnx", "import onnxruntime"]
             imports.append("from onnx import TensorProto, helper, numpy_helper")
             helpers, _, recipe = recipe.rpartition("\n\n\n")
+            recipe = re.sub(r"\bcalls\b", "FEEDS", recipe)
             ours = {name: name for name in model.inputs}
             graphs = {"faulty": _graph_source(model, {name: name for name in model.weights}, model.outputs)}
             if not own_reference:

@@ -51,11 +51,11 @@ def _newest_results() -> Path:
     return max(found, key=lambda path: path.stat().st_mtime)
 
 
-def _release_order(run: Run) -> tuple[bool, Version]:
+def _release_order(run: Run) -> tuple[bool, str, Version]:
     try:
-        return False, Version(run.versions.get(run.package, ""))
+        return False, run.package, Version(run.versions.get(run.package, ""))
     except InvalidVersion:
-        return True, Version("0")
+        return True, "", Version("0")
 
 
 def by_notebook(runs: Iterable[Run]) -> dict[str, list[Run]]:
@@ -83,21 +83,31 @@ def runs_table(runs: Iterable[Run]) -> pd.DataFrame:
 
 def finding(runs: Sequence[Run]) -> str:
     """One notebook's runs in words. Only the releases that ran are named: those between them may differ."""
+    by_basis: dict[str, list[Run]] = {}
+    for run in runs:
+        recorded = run.hardware and f"recorded on {run.hardware.get('gpu')}: "
+        basis = recorded or (run.stands_in_for and f"with a stand-in for {run.stands_in_for}: ")
+        by_basis.setdefault(str(basis), []).append(run)
+    sentences = [
+        basis + _stretches((run.outcome, run.release) for run in group) for basis, group in by_basis.items()
+    ]
+    if parts := [(run.real_part["outcome"], run.real_part["release"]) for run in runs if run.real_part]:
+        sentences.append(f"the real part: {_stretches(parts)}")
+    showed = [run for run in runs if run.outcome in BUG_SHOWED]
+    if showed:
+        verified = sum(bool(run.fix_verified) for run in showed)
+        sentences.append(f"the fix is verified in {verified} of the {len(showed)} runs that showed the bug")
+    return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences)
+
+
+def _stretches(results: Iterable[tuple[str, str]]) -> str:
     clauses = []
-    for outcome, stretch in groupby(runs, key=lambda run: run.outcome):
-        first, *rest = dict.fromkeys(run.release for run in stretch)
+    for outcome, stretch in groupby(results, key=lambda result: result[0]):
+        first, *rest = dict.fromkeys(release for _, release in stretch)
         names = [first, *(name.removeprefix(first.split()[0] + " ") for name in rest)]
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
         clauses.append(f"{PHRASES[outcome]} on {listed}")
-    sentence = "; ".join(clauses)
-    if parts := " and ".join(dict.fromkeys(filter(None, (run.stands_in_for for run in runs)))):
-        sentence = f"with a stand-in for {parts}: {sentence}"
-    showed = [run for run in runs if run.outcome in BUG_SHOWED]
-    verified = sum(bool(run.fix_verified) for run in showed)
-    fix = (
-        f" The fix is verified in {verified} of the {len(showed)} runs that showed the bug." if showed else ""
-    )
-    return f"{sentence[0].upper()}{sentence[1:]}.{fix}"
+    return "; ".join(clauses)
 
 
 def fix_words(run: Run) -> str:

@@ -46,6 +46,13 @@ class Environment:
     python: Path | None = None  # the user's own, which is never altered
 
     @property
+    def needs_gpu(self) -> bool:
+        """These cannot even build an engine without one, and they come with PyPI's CUDA build of torch."""
+        return any(
+            re.match(r"(torch-tensorrt.*|tensorrt(-cu\d+)?)$", package_of(x)) for x in self.requirements
+        )
+
+    @property
     def folder(self) -> Path:
         """Named by the requirements, so two spellings of one environment share an install."""
         return cache_folder() / "envs" / digest(PYTHON, KERNEL_NEEDS, sorted(self.requirements))
@@ -89,6 +96,12 @@ def parse_requirements(text: str) -> tuple[str, ...]:
         defaults |= {
             name: name for name in ONNX
         }  # they depend on each other, so the rest must be free to fit
+    if any("tensorrt" in name for name in asked):
+        defaults["polygraphy"] = "polygraphy"  # it runs the engines
+    if "tensorrt-rtx" in asked:
+        defaults["nvidia-cuda-runtime"] = "nvidia-cuda-runtime"  # a CPU build of torch brings none
+    if any(name.startswith("torch-tensorrt") for name in asked):
+        defaults["torch"] = "torch"  # each release pins its own
     return tuple({**defaults, **asked}.values())
 
 

@@ -105,7 +105,9 @@ def _build_once(folder: Path, install: Callable[[], None], **description: object
 
 def _install(environment: Environment) -> None:
     torch = next(each for each in environment.requirements if package_of(each) == "torch")
-    asyncio.run(_install_from_conda(Requirement(torch), environment.folder))
+    asyncio.run(
+        _install_from_conda(None if environment.needs_gpu else Requirement(torch), environment.folder)
+    )
     python = environment.folder / "bin" / "python"
     wanted = [*environment.requirements, *KERNEL_NEEDS]
     if version := _probe(python)[1].get("torch"):
@@ -113,7 +115,7 @@ def _install(environment: Environment) -> None:
     _uv("install", "--python", str(python), *wanted)
 
 
-async def _install_from_conda(torch: Requirement, folder: Path) -> None:
+async def _install_from_conda(torch: Requirement | None, folder: Path) -> None:
     import rattler
     from rattler.exceptions import GatewayError, InstallerError, InvalidMatchSpecError, SolverError
 
@@ -128,7 +130,7 @@ async def _install_from_conda(torch: Requirement, folder: Path) -> None:
 
     try:
         try:
-            records = await solve(f"pytorch {torch.specifier or '*'} cpu*")
+            records = await (solve(f"pytorch {torch.specifier or '*'} cpu*") if torch else solve())
         except (SolverError, InvalidMatchSpecError):
             records = await solve()  # conda-forge has no such CPU build, so torch comes from PyPI
         await rattler.install(records, folder, cache_dir=downloads / "packages", show_progress=False)

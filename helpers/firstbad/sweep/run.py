@@ -17,6 +17,7 @@ from firstbad.report.pages import notebook_page
 from firstbad.report.privacy import Scrubber
 from firstbad.sweep.environments import Environment, cache_folder
 from firstbad.sweep.execute import Job, execute
+from firstbad.sweep.gpu import gpu
 from firstbad.sweep.install import Interpreter, prepare
 
 
@@ -33,9 +34,9 @@ def sweep(
     installs: dict[Environment, Future[Interpreter]] = {}
 
     def work(job: Job) -> tuple[Run, NotebookNode | None]:
+        if obstacle := _obstacle(job):
+            return job.stamp(obstacle, Scrubber()), None
         try:
-            if _lacks_compiler(job):
-                raise SetupError(NO_COMPILER)
             on_start(job, "installing")
             interpreter = installs[job.environment].result()
             on_start(job, "running")
@@ -46,7 +47,7 @@ def sweep(
     try:
         # One install at a time, ahead of the runs: they wait on the network, and the runs on the cores.
         for job in jobs:
-            if job.environment not in installs and not _lacks_compiler(job):
+            if job.environment not in installs and not _obstacle(job):
                 installs[job.environment] = installer.submit(prepare, job.environment)
         futures = {pool.submit(work, job): index for index, job in enumerate(jobs)}
         for future in as_completed(futures):
@@ -66,6 +67,11 @@ def sweep(
     return [runs[index] for index in range(len(jobs))]
 
 
-def _lacks_compiler(job: Job) -> bool:
+def _obstacle(job: Job) -> Run | None:
+    """Why it is not worth installing anything."""
+    if job.environment.needs_gpu and not gpu():
+        return Run("skipped", "This environment needs an NVIDIA GPU, and this machine has none.")
     compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
-    return job.investigation.needs_compiler and not shutil.which(compiler)
+    return (
+        Run("error", NO_COMPILER) if job.investigation.needs_compiler and not shutil.which(compiler) else None
+    )

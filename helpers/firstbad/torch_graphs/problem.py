@@ -38,6 +38,7 @@ class TorchProblem:
     ) -> None:
         """`names` labels the outputs. If `stateless`, each call starts afresh and side effects pass."""
         self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
+        self.remarks: list[str] = []
         self._expected: list[Expected] | None = None
         self._changed: set[str] = set()  # the state that eager writes to
 
@@ -63,8 +64,12 @@ class TorchProblem:
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
-        with restoring(self.model), no_cached_graphs(), torch.no_grad():
+        loud = torch._dynamo.config.patch(
+            suppress_errors=False
+        )  # or a crash would fall back to eager, and pass
+        with restoring(self.model), no_cached_graphs(), loud, torch.no_grad():
             model, compiled = self.build(backend)
+            self.remarks = backend.remarks(compiled)
             for call, wanted in zip(map(fresh, self.calls), expected, strict=True):
                 output = compiled(*call.args, **call.kwargs)
                 # A backend may keep the state in a module of its own.
@@ -84,7 +89,11 @@ class TorchProblem:
         model = self.model if can_fork() else copy.deepcopy(self.model)  # a fork is its own copy
         forget_compile_threads()
         example = fresh(self.example())
-        return model, backend.build(model, example.args, example.kwargs, self.dynamic_shapes(example))
+        given = {
+            "dynamic_shapes": self.dynamic_shapes(example),
+            "calls": [(x.args, x.kwargs) for x in self.calls],
+        }
+        return model, backend.build(model, args=example.args, kwargs=example.kwargs, **given)
 
     def example(self) -> Call:
         """The call to trace with. Export would take a dynamic size of 0 or 1 for a constant."""

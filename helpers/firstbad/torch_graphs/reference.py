@@ -13,11 +13,13 @@ from firstbad.torch_graphs.state import frozen
 NUDGES = [Nudge(seed, sign) for seed in range(3) for sign in (1, -1)]
 
 
-def expect(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expected]:
+def expect(run: Callable[[Shadow], Iterable[Leaves]], tf32_truncates: bool | None = None) -> list[Expected]:
     """`run(shadow)` yields the leaves of each call, which it makes inside `with shadow:`."""
 
     def rerun(nudge: Nudge | None) -> list[Leaves]:
-        return [{name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(nudge))]
+        return [
+            {name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(nudge, tf32_truncates))
+        ]
 
     @cache
     def nudged() -> list[list[Leaves]]:
@@ -34,12 +36,18 @@ def expect(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expected]:
     def other_ways(call: int) -> Callable[[], Iterator[Leaves]]:
         return lambda: (calls[call] for calls in nudged())
 
-    shadow = Shadow()
+    emulated = cache(lambda truncate: expect(run, truncate))
+
+    def under_tf32(call: int) -> Callable[[bool], Expected]:
+        return lambda truncate: emulated(truncate)[call]
+
+    shadow = Shadow(None, tf32_truncates)
     expected = [
         Expected(
             {name: frozen(leaf) for name, leaf in found.items()},
             {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
             other_ways(call),
+            under_tf32(call),
         )
         for call, found in enumerate(run(shadow))
     ]

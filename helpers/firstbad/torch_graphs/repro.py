@@ -144,6 +144,8 @@ def _build_source(backend: Backend, dynamic: list[list[int]]) -> tuple[list[str]
     if "dynamic_shapes" in recipe:
         each = ["{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}" for dims in dynamic]
         recipe = f"dynamic_shapes = ({', '.join(each)}{',' * (len(each) == 1)})\n{recipe}"
+    if re.search(r"\bcalls\b", recipe):
+        recipe = f"calls = [(each, {{}}) for each in make()[1]]\n{recipe}"
     if re.search(r"\bkwargs\b", recipe):
         recipe = f"kwargs = {{}}\n{recipe}"
     last = re.sub(r"^compiled = (.*)\Z", r"return \1", recipe, flags=re.MULTILINE)

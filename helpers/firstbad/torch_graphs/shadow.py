@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.torch_compat import named_arguments
 from firstbad.torch_graphs.close_calls import STEPS, Nudge, is_decision
+from firstbad.torch_graphs.tf32 import as_tf32
 
 aten = torch.ops.aten
 WIDER = {
@@ -50,10 +51,13 @@ class Shadow(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, nudge: Nudge | None = None) -> None:
-        """With a `nudge`, each close call is decided on inputs moved by a few times their rounding error."""
+    def __init__(self, nudge: Nudge | None = None, tf32_truncates: bool | None = None) -> None:
+        """With a `nudge`, each close call is decided on inputs moved by a few times their rounding error.
+
+        Unless `tf32_truncates` is None, the model's own matrix products run in TF32.
+        """
         super().__init__()
-        self._nudge = nudge
+        self._nudge, self._tf32_truncates = nudge, tf32_truncates
         self._written = WeakIdKeyDictionary()
         self.before_write: Callable[[Any], None] = lambda _: None
         self.made_decisions = False
@@ -97,6 +101,8 @@ class Shadow(TorchDispatchMode):
         for tensor in filter(has_shadow, written):
             self._keep(tensor)
         wide = self._run_wide(op, args, kwargs) if all(map(has_shadow, written)) else None
+        if self._tf32_truncates is not None and not written:
+            args = as_tf32(op, args, self._tf32_truncates)
         result = op(*args, **kwargs)
         for tensor in filter(has_shadow, written):
             self._settle(tensor, None if wide is None else self.of(tensor))

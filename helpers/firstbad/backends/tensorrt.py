@@ -1,0 +1,114 @@
+"""TensorRT, given an .onnx file. Never imports torch."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from firstbad.backends import recipes
+from firstbad.backends.onnx_runtime import UNOPTIMISED
+from firstbad.errors import SetupError, unknown
+from firstbad.locate.backend import Backend, Suspects
+from firstbad.locate.expected import Expected
+from firstbad.locate.narrow import Narrowed
+from firstbad.locate.tf32 import UnderTf32
+
+OPTIONS = {"level": range(6), "weak": (False, True), "fp16": (False, True), "tf32": (False, True)}
+PACKAGES = ("tensorrt", "tensorrt_rtx")
+
+
+@dataclass(frozen=True)
+class TensorRT(Backend):
+    name = "tensorrt"
+    title = "TensorRT"
+    last_stage = "engine"
+    stateless = True
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    stop_after: str = ""  # "parser" or "builder"
+    marked: tuple[str, ...] = ()  # tensors, or modules for a torch model
+    precise: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, value in self.options.items():
+            allowed = PACKAGES if name == "package" else OPTIONS.get(name)
+            if allowed is None:
+                raise unknown("option", name, [*OPTIONS, "package"])
+            if value not in allowed:
+                raise SetupError(f"The option {name!r} is one of {list(allowed)}, not {value!r}.")
+
+    @property
+    def package(self) -> str:
+        installed = next(filter(importlib.util.find_spec, PACKAGES), "tensorrt_rtx")
+        return self.options.get("package", installed)
+
+    @property
+    def is_weak(self) -> bool:
+        return bool(self.options.get("weak") or self.options.get("fp16"))
+
+    def needs(self) -> list[str]:
+        return ["onnx", "onnx_ir", "onnxruntime", self.package, "polygraphy"]
+
+    def warm_up(self) -> None:
+        trt = importlib.import_module(self.package)  # no builder yet: CUDA would not survive the forks
+        if self.is_weak and not hasattr(trt.BuilderFlag, "FP16"):
+            advice = "Leave out `weak` and `fp16`, and cast the model with --dtype."
+            raise SetupError(f"{self.package} {trt.__version__} is strongly typed only. {advice}")
+
+    def yardstick(self, expected: Expected) -> Expected:
+        if self.options.get("fp16"):
+            return Narrowed(expected.eager, expected.exact, dtype="float16")
+        return UnderTf32.around(expected)  # an engine may use it whatever the flag says
+
+    def recipe(self, dynamic: bool) -> str:
+        lines = []
+        if self.precise and not self.is_weak:
+            lines += ["edited = ir.load(model)", f"compute_in_float32(edited.graph, {list(self.precise)})"]
+            lines += ['ir.save(edited, model := f"{tempfile.mkdtemp()}/model.onnx", external_data="weights")']
+        helpers = ["import tempfile"] * bool(lines) + self._helpers(edits=bool(lines))
+        lines += self._build("Engine(model", list(self.marked), list(self.precise))
+        return "\n\n\n".join([*helpers, "\n".join(lines)])
+
+    def _helpers(self, edits: bool) -> list[str]:
+        engine = recipes.source("engine").replace("import tensorrt as", f"import {self.package} as")
+        return [engine, *[recipes.source("onnx_edits")] * edits]
+
+    def _build(self, parse: str, marked: Any, precise: Any) -> list[str]:
+        parsed = f"{parse}{', weak=True' * self.is_weak})"
+        settings = {name: x for name, x in self.options.items() if name not in ("weak", "package")}
+        settings |= {"marked": marked} if self.marked else {}
+        settings |= {"precise": precise} if self.precise and self.is_weak else {}
+        built = f"{parsed}.build(calls{''.join(f', {name}={x}' for name, x in settings.items())})"
+        if self.stop_after:
+            return [parsed if self.stop_after == "parser" else built, f'raise NotRun("{self.stop_after}")']
+        return [f"compiled = {built}"]
+
+    def without_the_engine(self) -> Backend:
+        return UNOPTIMISED
+
+    def stages(self) -> Sequence[tuple[str, Backend]]:
+        steps = [(stage, replace(self, stop_after=stage)) for stage in ("parser", "builder")]
+        return [("exporter", self.without_the_engine()), *steps]
+
+    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+        yield from self._in_the_engine(suspects, suspects.values, on_pieces=True)
+
+    def _in_the_engine(
+        self, suspects: Suspects, guilty: tuple[str, ...], on_pieces: bool
+    ) -> Iterator[tuple[str, Backend]]:
+        if suspects.stage in ("exporter", "parser"):
+            return
+        names = ", ".join(each or "the model" for each in guilty[:3]) + ", …" * (len(guilty) > 3)
+        variants = {
+            f"Mark the results of {names} as outputs, which keeps them out of a fusion.": replace(
+                self, marked=guilty
+            ),
+            f"Compute {names} in float32.": replace(self, precise=guilty),
+        }
+        yield from (
+            each for each in variants.items() if guilty and (not on_pieces or suspects.mended_by(each[1]))
+        )
+        for level in (0, 5):
+            variant = replace(self, options={**self.options, "level": level})
+            if variant != self and suspects.mended_by(variant):
+                yield f"Build at optimisation level {level}.", variant
