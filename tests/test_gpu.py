@@ -10,19 +10,28 @@ from hosts import Host, blamed, inputs, run_repro
 import firstbad
 
 pytestmark = pytest.mark.gpu
-torch_tensorrt = pytest.mark.skipif(not importlib.util.find_spec("torch_tensorrt"), reason="it is not installed")
+torch_tensorrt = pytest.mark.skipif(
+    not importlib.util.find_spec("torch_tensorrt"), reason="it is not installed"
+)
 
 
 def llama():
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, use_cache=False
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        use_cache=False,
     )
     return transformers.LlamaForCausalLM(config).eval(), torch.randint(256, (2, 32))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("backend", ["tensorrt", "inductor", "decode", pytest.param("torch-tensorrt", marks=torch_tensorrt)])
+@pytest.mark.parametrize(
+    "backend", ["tensorrt", "inductor", "decode", pytest.param("torch-tensorrt", marks=torch_tensorrt)]
+)
 def test_a_healthy_model_is_clean(backend, dtype):
     model, tokens = llama()
     device = "cpu" if backend == "tensorrt" else "cuda"

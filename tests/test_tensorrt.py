@@ -19,7 +19,9 @@ from firstbad.backends.tensorrt import TensorRT
 from firstbad.backends.tensorrt_export import ExportedToTensorRT
 from firstbad.sweep.gpu import gpu
 
-builds = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="it has no wheel for this platform")
+builds = pytest.mark.skipif(
+    not importlib.util.find_spec("tensorrt_rtx"), reason="it has no wheel for this platform"
+)
 no_gpu = pytest.mark.skipif(bool(gpu()), reason="this is about a machine with none")
 
 
@@ -37,7 +39,10 @@ class Tf32(TorchFunctionMode):
         if function is F.scaled_dot_product_attention:
             q, k, v = args
             root = q.shape[-1] ** -0.25
-            scores = short(q * root, self.truncate) @ short(k * (1 if self.lose_a_factor else root), self.truncate).mT
+            scores = (
+                short(q * root, self.truncate)
+                @ short(k * (1 if self.lose_a_factor else root), self.truncate).mT
+            )
             return short(scores.softmax(-1), self.truncate) @ short(v, self.truncate)
         if function in (F.linear, F.conv1d):
             args = (*(short(x, self.truncate or function is F.conv1d) for x in args[:2]), *args[2:])
@@ -92,9 +97,8 @@ def test_the_verdict_holds_under_emulated_tf32(attention, truncate, lose_a_facto
     of_the_model = diagnose(model, (x,), backend=stand_in_engine(truncate, lose_a_factor), locate_only=True)
     assert of_the_model.outcome == outcome and of_the_model.error > 1e-5
     assert blamed(of_the_model) == [("", ["aten.scaled_dot_product_attention"])] * lose_a_factor
-    if not truncate or not lose_a_factor:
-        engine = stand_in_engine(truncate, lose_a_factor, for_file=model)
-        assert diagnose(path, {"x": x.numpy()}, backend=engine, locate_only=True).outcome == outcome
+    engine = stand_in_engine(truncate, lose_a_factor, for_file=model)
+    assert diagnose(path, {"x": x.numpy()}, backend=engine, locate_only=True).outcome == outcome
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -156,8 +160,14 @@ def test_the_edits_of_the_workarounds_build_and_keep_the_numbers(exported_host):
     guilty = made_in(model.graph, ["blocks.b", "blocks.d"])
     compute_in_float32(model.graph, guilty)
     onnx.checker.check_model(edited := ir.to_proto(model), full_check=True)
-    assert {node.inputs[0].dtype.name for node in model.graph if node.op_type == "Tanh"} == {"FLOAT", "FLOAT16"}
-    before, after = (onnxruntime.InferenceSession(x).run(None, feed)[0] for x in (exported_host, edited.SerializeToString()))
+    assert {node.inputs[0].dtype.name for node in model.graph if node.op_type == "Tanh"} == {
+        "FLOAT",
+        "FLOAT16",
+    }
+    before, after = (
+        onnxruntime.InferenceSession(x).run(None, feed)[0]
+        for x in (exported_host, edited.SerializeToString())
+    )
     np.testing.assert_allclose(after, before, atol=1e-2, strict=True)
 
     marked = TensorRT(marked=tuple(guilty[:1])).build(str(exported_host), calls=[feed])
@@ -169,7 +179,8 @@ def test_the_edits_of_the_workarounds_build_and_keep_the_numbers(exported_host):
 
 @builds
 @pytest.mark.parametrize(
-    ("options", "said"), [({"levle": 0}, "Did you mean 'level'"), ({"level": 9}, "not 9"), ({"fp16": True}, "strongly typed")]
+    ("options", "said"),
+    [({"levle": 0}, "Did you mean 'level'"), ({"level": 9}, "not 9"), ({"fp16": True}, "strongly typed")],
 )
 def test_bad_options_are_named(exported_host, options, said):
     diagnosis = diagnose(exported_host, backend="tensorrt", options=options)

@@ -63,6 +63,8 @@ def print_runs(runs: Sequence[Run]) -> None:
             error = "" if run.error is None else f"{run.error:.2g}"
             fix = fix_words(run).removeprefix("fix ")
             table.add_row(name, run.release, _badge(run.outcome), run.evidence or "", error, fix)
+            if part := run.real_part:
+                table.add_row("", f"↳ {part['release']}", _badge(part["outcome"]), "live")  # type: ignore[arg-type]
     console().print(table)
     for outcome, detail in dict.fromkeys((run.outcome, run.detail) for run in runs):
         if outcome in ("error", "skipped"):

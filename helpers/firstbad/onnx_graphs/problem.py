@@ -5,7 +5,7 @@ runs again with its inputs and weights moved by one unit in the last place.
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -23,9 +23,9 @@ from firstbad.onnx_graphs.tf32 import as_tf32
 
 Feed = Mapping[str, np.ndarray]
 SMALLEST_WEIGHT = 8  # anything smaller is likely an exponent, a scale or a bound, and must stay as it is
-TF32_UNITS = 2**12
+TF32_UNITS = 2**11  # of float32's last place, in its typical rounding error
 DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Floor", "Round"}
-CLOSE_CALL_NUDGES = [(seed, sign * 4.0) for seed in range(3) for sign in (1, -1)]
+CLOSE_CALL_UNITS = 4
 
 
 def run_unoptimised(net: Net, feeds: Sequence[Feed]) -> list[list[Any]]:
@@ -62,42 +62,43 @@ class OnnxProblem:
 
     def expected(self) -> list[Expected]:
         if not self._expected:
-            nudged = cache(lambda: [self._run_reference(*nudge) for nudge in CLOSE_CALL_NUDGES])
+            nudged = cache(partial(self._nudged, CLOSE_CALL_UNITS))
+            emulated, shaken = cache(self._emulate_tf32), cache(self._shaken_like_tf32)
 
-            def other_ways(call: int) -> list[Leaves]:
-                return [calls[call] for calls in nudged()]
-
-            @cache
-            def emulated(truncate: bool) -> list[Leaves]:
-                return replace(self, reference=as_tf32(self.reference, truncate))._run_reference()
-
-            @cache
-            def shaken() -> list[list[Leaves]]:
-                return [
-                    self._run_reference(seed, units * TF32_UNITS / 4) for seed, units in CLOSE_CALL_NUDGES
-                ]
+            def of_call(runs: Callable[[], list[list[Leaves]]], call: int) -> Callable[[], list[Leaves]]:
+                return lambda: [calls[call] for calls in runs()]
 
             def under_tf32(call: int, truncate: bool) -> Expected:
-                plain = self._expected[call].eager
-                return Expected(
-                    emulated(truncate)[call],
-                    plain,
-                    lambda: [calls[call] for calls in shaken()] if has_ties else [],
-                )
+                return Expected(emulated(truncate)[call], self._expected[call].eager, of_call(shaken, call))
 
-            has_ties = any(proto.op_type in DECISIONS for proto in self.reference.protos)
             runs = zip(
                 self._run_reference(), self._run_reference(0, 1), self._run_reference(0, -1), strict=True
             )
             for call, (plain, up, down) in enumerate(runs):
                 exact = {name: _nearer(plain[name], up.get(name), down.get(name)) for name in plain}
                 self._expected.append(
-                    Expected(plain, exact, partial(other_ways, call), partial(under_tf32, call))
+                    Expected(plain, exact, of_call(nudged, call), partial(under_tf32, call))
                 )
         return self._expected
 
-    def _run_reference(self, seed: int = 0, units: float = 0) -> list[Leaves]:
-        net, feeds = self.reference, self.reference_feeds
+    def _nudged(self, units: float) -> list[list[Leaves]]:
+        return [self._run_reference(seed, sign * units) for seed in range(3) for sign in (1, -1)]
+
+    def _emulate_tf32(self, truncate: bool) -> list[Leaves]:
+        return self._run_reference(net=as_tf32(self.reference, truncate))
+
+    def _shaken_like_tf32(self) -> list[list[Leaves]]:
+        """Harder for integers alone: in floats, that would pass for a near tie and excuse a fault."""
+        if not any(proto.op_type in DECISIONS for proto in self.reference.protos):
+            return []
+        hard: list[list[Leaves]] = [
+            [{name: x for name, x in found.items() if np.asarray(x).dtype.kind in "biu"} for found in calls]
+            for calls in self._nudged(CLOSE_CALL_UNITS * TF32_UNITS)
+        ]
+        return [*self._nudged(TF32_UNITS), *hard]
+
+    def _run_reference(self, seed: int = 0, units: float = 0, net: Net | None = None) -> list[Leaves]:
+        net, feeds = net or self.reference, self.reference_feeds
         if units:
             net = replace(
                 net, weights={name: jittered(np.asarray(x), seed, units) for name, x in net.weights.items()}
