@@ -8,7 +8,7 @@ report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-releases: $(READY)
 	$(BIN)/pytest -m releases

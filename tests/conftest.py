@@ -8,6 +8,7 @@ import nbformat
 import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads must not spin on the other worker's core
 ROOT = Path(__file__).parent.parent
 # A verdict that needs no torch, so that the tests of the sweep itself are quick.
 VERDICT = """

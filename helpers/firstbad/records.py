@@ -48,6 +48,8 @@ class Run:
     environment: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     seconds: float | None = None
+    reused: bool = False  # an earlier sweep made it, and nothing has changed since
+    origin: str = ""  # in a merged report, where it came from
     page: str | None = None  # the rendered notebook, relative to results.json
 
     @property
@@ -64,6 +66,15 @@ class Run:
         known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
         if known.get("outcome") not in MEANINGS:
             raise ValueError(f"{known.get('outcome')!r} is not an outcome")
+        blank = cls("clean")
+        for name, value in known.items():
+            kind = str if name in ("page", "evidence") and value else type(getattr(blank, name))
+            if kind in (str, dict) and name != "curve" and not isinstance(value, kind):
+                raise ValueError(f"its {name} is not a {kind.__name__}")
+        if known.get("real_part") and known["real_part"]["outcome"] not in MEANINGS:
+            raise ValueError("its real part has no outcome")
+        known["versions"] = {name: str(version) for name, version in known.get("versions", {}).items()}
+        known["fix_verified"] = None if known.get("fix_verified") is None else bool(known["fix_verified"])
         numbers = {name: _number(known.get(name)) for name in ("error", "rounding", "fixed_error")}
         curve = {label: _number(value) for label, value in known.get("curve", [])}
         return cls(**{**known, **numbers, "curve": curve})

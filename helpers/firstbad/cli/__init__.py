@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
+from firstbad.cli.bisect import bisect
 from firstbad.cli.diagnose import diagnose, new
 from firstbad.cli.envs import envs, lab
-from firstbad.cli.run import run
+from firstbad.cli.run import report, run
 from firstbad.errors import SetupError
 
 
@@ -20,13 +21,16 @@ class Commands(click.Group):
             click.echo(f"firstbad: {error}", err=True)
             ctx.exit(2)
         except KeyboardInterrupt:
-            click.echo("firstbad: interrupted. Earlier results are as they were.", err=True)
+            click.echo(
+                "firstbad: interrupted. Earlier results are as they were, and the same command carries on.",
+                err=True,
+            )
             ctx.exit(130)
 
 
 @click.group(
     cls=Commands,
-    commands=[run, diagnose, new, envs, lab],
+    commands=[run, diagnose, bisect, new, report, envs, lab],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="firstbad")

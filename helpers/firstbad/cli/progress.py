@@ -10,9 +10,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from firstbad.records import Outcome, Run
+from firstbad.report.pictures import swept
 from firstbad.report.style import COLOURS, text_colour
 from firstbad.report.summary import by_notebook, fix_words
-from firstbad.sweep.execute import Job
+from firstbad.sweep.job import Job
 
 
 def console() -> Console:
@@ -26,12 +27,13 @@ def _badge(outcome: Outcome) -> Text:
 
 
 class SweepProgress(Progress):
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int | None) -> None:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         super().__init__(*columns, console=console(), transient=True)
         self._total, self._ended = total, 0
         self._lines: dict[str, TaskID] = {}
-        self.console.print(f"{total} run{'s' * (total != 1)}. Environments are built on first use.")
+        count = f"{total} run{'s' * (total != 1)}. " if total else ""
+        self.console.print(f"{count}Environments are built on first use.")
 
     def started(self, job: Job, doing: str) -> None:
         if job.stem not in self._lines:
@@ -44,9 +46,9 @@ class SweepProgress(Progress):
         if job.stem in self._lines:
             self.remove_task(self._lines.pop(job.stem))
         self._ended += 1
-        took = f" ({run.seconds:.0f} s)" if run.seconds else ""
+        took = " (reused)" if run.reused else f" ({run.seconds:.0f} s)" if run.seconds else ""
         line = (
-            f"[{self._ended}/{self._total}] ",
+            f"[{self._ended}/{self._total}] " if self._total else "",
             _badge(run.outcome),
             f" {run.notebook} in {run.environment}{took}",
         )
@@ -62,7 +64,8 @@ def print_runs(runs: Sequence[Run]) -> None:
         for run in group:
             error = "" if run.error is None else f"{run.error:.2g}"
             fix = fix_words(run).removeprefix("fix ")
-            table.add_row(name, run.release, _badge(run.outcome), run.evidence or "", error, fix)
+            point = "".join(f" {key}={run.parameters.get(key)}" for key in swept(group))
+            table.add_row(name + point, run.release, _badge(run.outcome), run.evidence or "", error, fix)
             if part := run.real_part:
                 table.add_row("", f"↳ {part['release']}", _badge(part["outcome"]), "live")  # type: ignore[arg-type]
     console().print(table)

@@ -1,17 +1,15 @@
-"""firstbad run"""
+"""firstbad run, and firstbad report"""
 
-import os
-import signal
 import sys
-import tempfile
 from pathlib import Path
 
 import click
 
 from firstbad import workbook
+from firstbad.cli.sweeping import machines, out_option, staging, sweep_options
 from firstbad.errors import SetupError
 
-GIB_PER_RUN = 2
+MOST_RUNS = 10_000
 
 
 @click.command()
@@ -23,35 +21,7 @@ GIB_PER_RUN = 2
     metavar="ENV",
     help="A name in data/environments.toml, requirements ('torch==2.10.0') or a Python's path. Repeatable.",
 )
-@click.option(
-    "-p",
-    "--parameter",
-    "parameters",
-    nargs=2,
-    multiple=True,
-    metavar="NAME VALUE",
-    help="Set a parameter in each notebook that has it. Repeatable.",
-)
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    metavar="DIR",
-    help="The report's folder.  [default: a new one in outputs/]",
-)
-@click.option(
-    "--jobs",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Runs at a time.  [default: what cores and memory allow]",
-)
-@click.option(
-    "--timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=900,
-    show_default=True,
-    metavar="SECONDS",
-    help="The time limit of each run.",
-)
+@sweep_options
 @click.option("--record", is_flag=True, help="On a GPU machine: also keep the verdicts in data/recorded/.")
 def run(
     notebooks: tuple[str, ...],
@@ -59,7 +29,10 @@ def run(
     parameters: tuple[tuple[str, str], ...],
     out: Path | None,
     jobs: int | None,
+    scheduler: str | None,
     timeout: float,
+    memory: float | None,
+    force: bool,
     record: bool,
 ) -> None:
     """Run notebooks across releases, and write a report.
@@ -68,42 +41,72 @@ def run(
     default set of environments. Exits 0 unless a run is an `error`: a reproduced bug is a result.
     """
     from firstbad.sweep import environments, gpu, investigations
+    from firstbad.sweep.job import Job, Limits
 
-    if record and not gpu.gpu():
-        raise SetupError("--record keeps what a GPU did, and nvidia-smi finds none. Leave it out.")
+    if record and (scheduler or not gpu.gpu()):
+        raise SetupError("--record keeps what this machine's GPU did. Run it on one, with no --scheduler.")
     found, places = investigations.find(notebooks), environments.resolve(envs)
-    shares = investigations.assign(found, parameters)
+    grids = investigations.assign(found, parameters, MOST_RUNS // len(places))
     recorded = gpu.recorded_runs({each.name for each in found})
+    work = [
+        Job(each, place, point, Limits(timeout, memory), len(grid) > 1, force)
+        for place in places
+        for each, grid in zip(found, grids, strict=True)
+        for point in grid
+    ]
 
     from firstbad.cli.progress import SweepProgress, print_runs
     from firstbad.report import folder
-    from firstbad.sweep.execute import Job
+    from firstbad.report.pages import index_page
     from firstbad.sweep.run import sweep
 
-    work = [
-        Job(each, place, share, timeout)
-        for place in places
-        for each, share in zip(found, shares, strict=True)
-    ]
     out = out or workbook.unused_folder(workbook.outputs(), "run")
     folder.check_writable(out, [job.stem + kind for job in work for kind in (".ipynb", ".html")])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    with tempfile.TemporaryDirectory(prefix="firstbad-") as staged:
+    with staging() as staged:
         with SweepProgress(len(work)) as progress:
-            runs = sweep(work, Path(staged), jobs or _affordable_jobs(), progress.started, progress.ended)
+            runs = sweep(
+                work, staged, machines(scheduler, jobs, any(job.needs_gpu for job in work)), progress
+            )
         print_runs(runs)
-        if folder.earlier_files(out) and not any(each.page for each in runs):
+        if folder.earlier_files(out) and all(each.outcome == "error" and not each.page for each in runs):
             raise SetupError(f"Nothing could run, so the report in {out} is left as it was.")
         if record and (path := gpu.write_record(runs, gpu.gpu())):
             click.echo(f"Recorded in {path}")
-        if kept := folder.publish([*runs, *recorded], Path(staged), out):
+        if kept := folder.publish([*runs, *recorded], index_page([*runs, *recorded]), staged, out):
             click.echo(f"A run failed, so the earlier report is kept in {kept}")
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
     sys.exit(2 if any(each.outcome == "error" for each in runs) else 0)
 
 
-def _affordable_jobs() -> int:
-    import psutil
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="DIR...")
+@out_option
+def report(sources: tuple[Path, ...], out: Path | None) -> None:
+    """Merge reports and executed notebooks into one report, and show what changed from each to the next.
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(cores, psutil.virtual_memory().available // (GIB_PER_RUN << 30)))
+    Nothing is executed. A damaged file, or one of a newer format, is named and left out.
+    """
+    from firstbad.cli.progress import console
+    from firstbad.report import folder, merge
+    from firstbad.report.pages import index_page
+
+    out = out or workbook.unused_folder(workbook.outputs(), "merged")
+    if any(
+        out.resolve() == (each if each.is_dir() else each.parent).resolve()
+        for each in sources
+        if each.suffix != ".ipynb"
+    ):
+        raise SetupError(f"{out} is one of the sources. Choose another --out.")
+    with staging() as staged:
+        merged = merge.Merged(staged)
+        for source in sources:
+            merged.add(source)
+        for problem in merged.left_out:
+            click.echo(f"Left out: {problem}", err=True)
+        if not merged.runs:
+            raise SetupError("There is no run to report on.")
+        changed = merge.changes(merged.sources)
+        for before, after in changed:
+            console().print(f"{after.notebook} on {after.release}: {before.outcome} → {after.outcome}")
+        folder.publish(merged.runs, index_page(merged.runs, changed, merged.notes()), staged, out)
+    click.echo(f"Report: {(out / folder.INDEX).absolute()}")

@@ -34,6 +34,7 @@ def diagnose(
     loop: Callable[..., Any] | None = None,
     options: Mapping[str, Any] | None = None,
     locate_only: bool = False,
+    verdict_only: bool = False,
     progress: bool = True,
 ) -> Diagnosis:
     """Is `model` wrong or crashing on `backend`, and if so where, and how can it ship?
@@ -49,6 +50,7 @@ def diagnose(
         your own decoding loop.
     reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
     locate_only: stop at the culprits, with no stage, workaround or repro.
+    verdict_only: stop even before those.
 
     The work is done in forked processes, so the model, its inputs and torch's state stay as they are.
     Bad input, a random model and one that fails in eager give the outcome `error`, with the reason.
@@ -73,7 +75,7 @@ def diagnose(
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch)
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)
-            result = isolated(lambda tell: work_out(request, tell), listen)
+            result = isolated(lambda tell: work_out(request, tell, verdict_only), listen)
         except SetupError as error:
             result = _interrupted(latest, str(error))
     if isinstance(result, Died):

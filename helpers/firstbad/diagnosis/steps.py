@@ -14,7 +14,7 @@ from firstbad.models.load import is_onnx
 OWN_METHODS = {"eager": "precision", "decode": "decoding"}
 
 
-def work_out(request: Request, tell: Tell) -> Diagnosis:
+def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
     """`tell` gets words on the progress, and the diagnosis so far."""
     tell("loading the model")
     model, lab = request.load(), Lab(request.backend, tell)
@@ -32,4 +32,6 @@ def work_out(request: Request, tell: Tell) -> Diagnosis:
     for found in method.investigate(request, model, lab):
         diagnosis = replace(found, full_builds=lab.full_builds, builds=lab.builds)
         tell(diagnosis)
+        if verdict_only:
+            break
     return diagnosis

@@ -110,10 +110,14 @@ def _serve(work: Callable[[Tell], Any], pipe: BinaryIO, openmp_is_safe: bool) ->
         os._exit(status)
 
 
+def end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.pythonapi.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
 def _detach() -> None:
     os.setpgid(0, 0)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: end with the parent
+    end_with_parent()
     gc.freeze()  # the destructor of an inherited object may wait for a thread that is not here
     faulthandler.disable()
     nowhere = os.open(os.devnull, os.O_RDWR)

@@ -1,30 +1,37 @@
 """Put a finished report in its folder, without harming what is there."""
 
+import contextlib
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from filelock import FileLock
+
 from firstbad.errors import SetupError
 from firstbad.records import Run, read_results, write_json
-from firstbad.report.pages import index_page
 from firstbad.workbook import unused_folder
 
 RESULTS, INDEX = "results.json", "index.html"
-
-
-def files_of(runs: Iterable[Run]) -> list[str]:
-    pages = [Path(run.page) for run in runs if run.page]
-    return [*(page.with_suffix(kind).name for page in pages for kind in (".html", ".ipynb")), INDEX, RESULTS]
+OURS = ".firstbad"  # holds the list of the files that firstbad wrote, its lock, and those on their way in
 
 
 def earlier_files(out: Path) -> list[str]:
-    if not (out / RESULTS).exists():
-        return []
-    try:
-        return [name for name in files_of(read_results(out / RESULTS)) if (out / name).is_file()]
-    except SetupError as error:
-        raise SetupError(f"{error} Choose another --out.") from error
+    names: list[str] = []
+    with contextlib.suppress(OSError, ValueError):
+        names += json.loads((out / OURS / "files.json").read_bytes())
+    if (out / RESULTS).exists():  # a report that was mailed may have lost its hidden folder
+        try:
+            pages = [Path(run.page) for run in read_results(out / RESULTS) if run.page]
+        except SetupError as error:
+            raise SetupError(f"{error} Choose another --out.") from error
+        names += [
+            INDEX,
+            RESULTS,
+            *(page.with_suffix(kind).name for page in pages for kind in (".html", ".ipynb")),
+        ]
+    return [name for name in dict.fromkeys(Path(name).name for name in names) if (out / name).is_file()]
 
 
 def check_writable(out: Path, names: Iterable[str]) -> None:
@@ -34,7 +41,7 @@ def check_writable(out: Path, names: Iterable[str]) -> None:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise SetupError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
-    ours = earlier_files(out)
+    ours = set(earlier_files(out))
     for name in (*names, INDEX):
         if (out / name).exists() and name not in ours:
             raise SetupError(
@@ -42,21 +49,34 @@ def check_writable(out: Path, names: Iterable[str]) -> None:
             )
 
 
-def publish(runs: Sequence[Run], staged: Path, out: Path) -> Path | None:
-    """Replace the report in `out`. If a run failed, the earlier report is kept, in the folder returned."""
-    (staged / INDEX).write_text(index_page(runs), encoding="utf-8")
+def publish(runs: Sequence[Run], index: str, staged: Path, out: Path) -> Path | None:
+    """Replace the report in `out`. After an error, the earlier one is kept, in the folder returned."""
+    (staged / INDEX).write_text(index, encoding="utf-8")
     write_json(staged / RESULTS, runs=[run.to_json() for run in runs])
-    names, earlier = files_of(runs), earlier_files(out)
-    kept = None
-    if earlier and any(run.outcome == "error" for run in runs):
-        kept = unused_folder(out, "earlier")
-        kept.mkdir()
-        for name in earlier:
-            shutil.copy2(out / name, kept / name)
-    # Everything is on the destination's disk before anything is replaced, in case that disk fills up.
-    with tempfile.TemporaryDirectory(dir=out, prefix=".incoming-") as incoming:
-        for copy in [Path(shutil.copy(staged / name, incoming)) for name in names]:
-            copy.replace(out / copy.name)
-    for name in set(earlier) - set(names):
-        (out / name).unlink()
+    names = sorted((path.name for path in staged.iterdir()), key=lambda name: name in (INDEX, RESULTS))
+    check_writable(out, names)
+    incoming = out / OURS / "incoming"
+    with FileLock(out / OURS / "lock"):
+        earlier, kept = earlier_files(out), None
+        shutil.rmtree(incoming, ignore_errors=True)
+        try:
+            # Everything is on the destination's disk before anything is replaced, in case that disk fills up.
+            shutil.copytree(staged, incoming)
+            if earlier and any(run.outcome == "error" for run in runs):
+                (kept := unused_folder(out, "earlier")).mkdir()
+                for name in earlier:
+                    shutil.copy2(out / name, kept / name)
+            _claim(out, [*earlier, *names])  # first, so that a sweep killed from here on can carry on
+            for name in names:
+                (incoming / name).replace(out / name)
+        finally:
+            shutil.rmtree(incoming, ignore_errors=True)
+        for name in set(earlier) - set(names):
+            (out / name).unlink()
+        _claim(out, names)
     return kept
+
+
+def _claim(out: Path, names: list[str]) -> None:
+    (out / OURS / "files.part").write_text(json.dumps(names))
+    (out / OURS / "files.part").replace(out / OURS / "files.json")

@@ -1,6 +1,7 @@
 """Read an executed notebook. Nothing in it is run."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from nbformat import NotebookNode
 
 from firstbad.errors import SetupError
 from firstbad.records import VERDICT_MIME, Run, check_format
+from firstbad.report.privacy import Scrubber
 
 
 def read_notebook(path: Path) -> NotebookNode:
@@ -55,6 +57,19 @@ def run_of(notebook: NotebookNode, path: Path, stopped: str = "") -> Run:
         run = Run.from_json(check_format(verdicts[-1], path))
     parameters = dict(notebook.metadata.get("papermill", {}).get("parameters", {}))
     return replace(run, title=title_of(notebook), parameters=parameters)
+
+
+def run_of_plain_papermill(notebook: NotebookNode, path: Path) -> Run:
+    origin = notebook.metadata.get("papermill", {}).get("input_path") or path
+    return replace(run_of(notebook, path), notebook=Path(origin).stem, environment=path.stem)
+
+
+def scrubbed(notebook: NotebookNode, folders: Mapping[Path, str]) -> NotebookNode:
+    return nbformat.from_dict(scrubber_for(notebook, folders).json(notebook))
+
+
+def scrubber_for(notebook: NotebookNode, folders: Mapping[Path, str]) -> Scrubber:
+    return Scrubber(folders, vocabulary=" ".join(cell.source for cell in notebook.cells))
 
 
 def _run_that_raised(output: Any) -> Run:

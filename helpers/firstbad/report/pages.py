@@ -8,12 +8,22 @@ from markupsafe import Markup
 from nbformat import NotebookNode
 
 from firstbad.records import MEANINGS, Run
-from firstbad.report import summary
+from firstbad.report import pictures, summary
 from firstbad.report.html import render
 
 
-def index_page(runs: Sequence[Run]) -> str:
-    return render("index.html", runs=runs, summary=summary, meanings=MEANINGS)
+def index_page(
+    runs: Sequence[Run], changes: Sequence[tuple[Run, Run]] = (), left_out: Sequence[str] = ()
+) -> str:
+    shown = {"runs": runs, "changes": changes, "left_out": left_out}
+    return render(
+        "index.html",
+        **shown,
+        summary=summary,
+        pictures=pictures,
+        fix_words=summary.fix_words,
+        meanings=MEANINGS,
+    )
 
 
 @cache

@@ -3,81 +3,90 @@
 import contextlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import nbformat
 import psutil
 from nbformat import NotebookNode
 
+from firstbad import workbook
 from firstbad.errors import SetupError
-from firstbad.records import Run
-from firstbad.report.notebooks import read_notebook, run_of
-from firstbad.report.privacy import Scrubber
+from firstbad.locate.leaves import leaves
+from firstbad.report.notebooks import read_notebook, run_of, scrubbed, scrubber_for
+from firstbad.report.pages import notebook_page
 from firstbad.sweep import papermill_process
-from firstbad.sweep.environments import Environment, cache_folder
+from firstbad.sweep.environments import cache_folder
 from firstbad.sweep.install import Interpreter
-from firstbad.sweep.investigations import Investigation
+from firstbad.sweep.job import Job
 from firstbad.sweep.kernels import helpers_path, write_kernel
 from firstbad.sweep.papermill_process import EXECUTED, KERNEL, KERNEL_DIED, PARAMETERS, SOURCE
+from firstbad.sweep.store import Result, stamp_of
+
+RENDERING = threading.Lock()  # nbconvert's exporter is shared
+NOT_THE_USERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/")
 
 
-@dataclass(frozen=True)
-class Job:
-    investigation: Investigation
-    environment: Environment
-    parameters: dict[str, Any]
-    timeout: float
-
-    @property
-    def stem(self) -> str:
-        return f"{self.investigation.name}--{self.environment.slug}"
-
-    def stamp(self, run: Run, scrubber: Scrubber) -> Run:
-        """Say whose result this is, in a form that can be shared."""
-        python = self.environment.python
-        return replace(
-            run,
-            notebook=self.investigation.name,
-            title=scrubber.text(self.investigation.title),
-            environment=scrubber.text(self.environment.name) if python else self.environment.name,
-            parameters=scrubber.json(self.parameters),
-            detail=scrubber.text(run.detail),
-        )
+class Stop(Protocol):
+    def is_set(self) -> bool: ...
 
 
-def execute(job: Job, interpreter: Interpreter, stop: threading.Event) -> tuple[Run, NotebookNode]:
-    started = time.monotonic()
+def execute(job: Job, interpreter: Interpreter, stop: Stop) -> Result:
+    started, source = time.monotonic(), job.investigation.path
     with tempfile.TemporaryDirectory(prefix="firstbad-", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        notebook = _without_outputs(read_notebook(job.investigation.path))
+        notebook = _without_outputs(nbformat.reads(job.investigation.text, as_version=4))
         nbformat.write(notebook, scratch / SOURCE)
         (scratch / PARAMETERS).write_text(json.dumps(job.parameters))
         write_kernel(scratch, KERNEL, job.environment, interpreter)
+        (startup := scratch / "ipython/profile_default/startup").mkdir(parents=True)
+        shutil.copy(Path(__file__).with_name("kernel_startup.py"), startup)
         stopped = _run_papermill(job, scratch, stop)
         with contextlib.suppress(SetupError):  # stopped before the first save, or in the middle of one
             notebook = read_notebook(scratch / EXECUTED)
+        read = _files_read(job, interpreter, scratch)
 
     folders = {
+        job.home: "~",
         cache_folder(): "$CACHE",
         helpers_path() / "firstbad": "firstbad",
         interpreter.prefix: "$ENV",
-        job.investigation.path.parent: ".",
+        source.parent: ".",
         scratch: "$TMPDIR",
     }
-    scrubber = Scrubber(folders, vocabulary=" ".join(cell.source for cell in notebook.cells))
-    notebook = nbformat.from_dict(scrubber.json(notebook))
+    scrubber, notebook = scrubber_for(notebook, folders), scrubbed(notebook, folders)
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    paths = {"input_path": job.investigation.path.name, "output_path": f"{job.stem}.ipynb"}
+    paths = {"input_path": source.name, "output_path": f"{job.stem}.ipynb"}
     notebook.metadata.setdefault("papermill", {}).update(paths)
-    run = job.stamp(run_of(notebook, job.investigation.path, stopped), scrubber)
-    return replace(run, seconds=round(time.monotonic() - started, 1), page=f"{job.stem}.html"), notebook
+    run = job.stamp(run_of(notebook, source, stopped), scrubber)
+    run = replace(run, seconds=round(time.monotonic() - started, 1), page=f"{job.stem}.html")
+    with RENDERING:
+        return Result(run, nbformat.writes(notebook), notebook_page(notebook, run), read)
+
+
+def _files_read(job: Job, interpreter: Interpreter, scratch: Path) -> dict[str, str]:
+    """The user's own files that the run depends on. The key of a stored result covers the rest."""
+    listing = scratch / "read"
+    opened = os.fsdecode(listing.read_bytes()).split("\0")[:-1] if listing.exists() else []
+    # C++ readers, such as ONNX Runtime's, pass the kernel's list by. A parameter may name their files.
+    values = (
+        leaf for leaf in leaves(job.parameters).values() if isinstance(leaf, str) and 0 < len(leaf) < 256
+    )
+    named = [job.investigation.path.parent / os.path.expanduser(each) for each in values]  # noqa: PTH111
+    covered = (scratch, cache_folder(), interpreter.prefix, workbook.PACKAGE, Path(sys.base_prefix))
+    ignored = (*NOT_THE_USERS, *(f"{folder}/" for folder in covered))
+    paths = [
+        x for x in opened if not x.startswith(ignored) and not re.search(r"/lib/python3|\.pyc$|/\.?cache/", x)
+    ]
+    return {path: stamp_of(path) for path in (*paths, *map(str, named)) if not os.path.isdir(path)}  # noqa: PTH112
 
 
 def _without_outputs(notebook: NotebookNode) -> NotebookNode:
@@ -88,7 +97,7 @@ def _without_outputs(notebook: NotebookNode) -> NotebookNode:
     return notebook
 
 
-def _run_papermill(job: Job, scratch: Path, stop: threading.Event) -> str:
+def _run_papermill(job: Job, scratch: Path, stop: Stop) -> str:
     """Returns why the run ended early, or nothing if it did not."""
     # A socket's path is limited to about 100 bytes, which TMPDIR may exceed.
     with (
@@ -100,40 +109,61 @@ def _run_papermill(job: Job, scratch: Path, stop: threading.Event) -> str:
             **os.environ,
             "JUPYTER_PATH": str(scratch),
             "FIRSTBAD_SOCKETS": f"{sockets}/kernel",
+            "FIRSTBAD_READ": str(scratch / "read"),
             "IPYTHONDIR": str(scratch / "ipython"),
             "TMPDIR": str(scratch),
             "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
             "TRITON_CACHE_DIR": str(scratch / "triton"),
         }
-        command = [sys.executable, "-m", papermill_process.__name__, scratch, job.investigation.path.parent]
+        folder = job.investigation.path.parent  # a worker on another machine does not have it
+        command = [
+            sys.executable,
+            "-m",
+            papermill_process.__name__,
+            scratch,
+            folder if folder.is_dir() else scratch,
+        ]
         process = subprocess.Popen(
             list(map(str, command)),
             cwd=scratch,
             env=variables,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-        deadline = time.monotonic() + job.timeout
-        while process.poll() is None and time.monotonic() < deadline and not stop.wait(0.05):
-            pass
-        status = process.poll()
-        process.kill()
-        _kill_processes(variables["FIRSTBAD_SOCKETS"])
-        process.wait()
+        try:
+            broken_limit = _wait(process, job, stop)
+        finally:
+            process.kill()
+            papermill_process.kill_run(variables["FIRSTBAD_SOCKETS"])
+            process.communicate()
         log.seek(0)
         last_words = log.read().strip().rpartition("\n")[2]
-    if status is None:
-        return f"The run passed its time limit of {job.timeout:g} s. Allow more with --timeout."
-    if status == KERNEL_DIED:
+    if broken_limit or process.returncode == 0:
+        return broken_limit
+    if process.returncode == KERNEL_DIED:
         return "The kernel died (a segfault, an exit, or too little memory). Its page shows how far it got."
-    return f"papermill stopped with status {status}: {last_words}" if status else ""
+    return f"papermill stopped with status {process.returncode}: {last_words}"
 
 
-def _kill_processes(marker: str) -> None:
-    """Found by an inherited variable, since the children of a dead kernel are no longer in any tree."""
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get("FIRSTBAD_SOCKETS") == marker:
-                process.kill()
+def _wait(process: "subprocess.Popen[bytes]", job: Job, stop: Stop) -> str:
+    limits, started = job.limits, time.monotonic()
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0.25)
+            return ""
+        if stop.is_set():
+            return "The sweep was stopped."
+        if time.monotonic() - started > limits.seconds:
+            return f"The run passed its time limit of {limits.seconds:g} s. Allow more with --timeout."
+        if limits.gibibytes and _memory_of(process.pid) > limits.gibibytes * 2**30:
+            return f"The run passed its memory limit of {limits.gibibytes:g} GiB. Allow more with --memory."
+
+
+def _memory_of(pid: int) -> int:
+    """Pages that forks share count once."""
+    with contextlib.suppress(psutil.Error):
+        sizes = [each.memory_full_info() for each in psutil.Process(pid).children(recursive=True)]
+        return sum(getattr(size, "pss", size.uss) for size in sizes)
+    return 0

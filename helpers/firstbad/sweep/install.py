@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from firstbad.errors import SetupError
+from firstbad.locate.isolate import end_with_parent
 from firstbad.records import write_json
 from firstbad.sweep.environments import (
     KERNEL_NEEDS,
@@ -45,17 +46,18 @@ class Interpreter:
 
     python: Path
     prefix: Path
+    packages: dict[str, str]
     overlay: Path | None = None  # set for the user's own Python: what it lacks
 
 
 def prepare(environment: Environment) -> Interpreter:
     if environment.python:
-        return _with_overlay(environment.python)
+        return _with_overlay(environment.python, environment.requirements)
     folder = environment.folder
     _build_once(
         folder, lambda: _install(environment), name=environment.name, requirements=environment.requirements
     )
-    return Interpreter(folder / "bin" / "python", folder)
+    return Interpreter(folder / "bin" / "python", *_probe(folder / "bin" / "python"))
 
 
 def remove(folder: Path) -> None:
@@ -70,7 +72,7 @@ def remove_all() -> None:
     for kind in ("envs", "overlays"):
         for folder in filter(Path.is_dir, cache_folder().glob(f"{kind}/*")):
             remove(folder)
-    for kind in ("downloads", "bytecode"):
+    for kind in ("downloads", "bytecode", "results"):
         shutil.rmtree(cache_folder() / kind, ignore_errors=True)
 
 
@@ -150,6 +152,7 @@ def _uv(command: str, *arguments: str, text: str = "") -> str:
         input=text,
         capture_output=True,
         text=True,
+        preexec_fn=end_with_parent,  # or it would go on writing after its lock is gone
         cwd=cache_folder(),  # away from any project's own uv settings
     )
     if done.returncode == 0:
@@ -184,25 +187,36 @@ def _probe(python: Path) -> tuple[Path, dict[str, str]]:
     return Path(prefix), {canonicalize_name(name): version for name, version in packages.items()}
 
 
-def _with_overlay(python: Path) -> Interpreter:
+def _with_overlay(python: Path, requirements: tuple[str, ...]) -> Interpreter:
+    """`requirements` take the place of the user's own releases, for a bisection."""
     prefix, present = _probe(python)
-    overlay = cache_folder() / "overlays" / digest(str(python), KERNEL_NEEDS, sorted(present.items()))
+    overlay = (
+        cache_folder() / "overlays" / digest(str(python), KERNEL_NEEDS, sorted(present.items()), requirements)
+    )
 
     def install() -> None:
         overlay.mkdir()
-        lacking = [name for name in KERNEL_NEEDS if name not in present]
-        if not lacking:
+        wanted = [*(name for name in KERNEL_NEEDS if name not in present), *requirements]
+        if not wanted:
             return
         # Resolve around what is there and add only the rest, so that none of the user's packages is hidden.
-        pins = overlay / "constraints.txt"
-        pins.write_text(
-            "\n".join(f"{name}=={version.partition('+')[0]}" for name, version in present.items())
+        pins = [f"{name}=={version.partition('+')[0]}" for name, version in present.items()]
+        plan = overlay / "plan.txt"
+        plan.write_text("\n".join(pins))  # uv keeps to the pins in its output file wherever it can
+        (overlay / "constraints.txt").write_text("" if requirements else "\n".join(pins))
+        options = ["--constraints", (overlay / "constraints.txt").as_uri(), "--no-header", "--no-annotate"]
+        _uv(
+            "compile",
+            "-",
+            "--python",
+            str(python),
+            *options,
+            "--output-file",
+            str(plan),
+            text="\n".join(wanted),
         )
-        options = ["--python", str(python), "--constraints", pins.as_uri(), "--no-header", "--no-annotate"]
-        _uv("compile", "-", *options, "--output-file", str(overlay / "plan.txt"), text="\n".join(lacking))
-        plan = (overlay / "plan.txt").read_text()
-        added = [line for line in plan.splitlines() if line and package_of(line) not in present]
-        _uv("install", "--python", str(python), "--target", str(overlay), "--no-deps", *added)
+        if added := [line for line in plan.read_text().split() if line.partition("+")[0] not in pins]:
+            _uv("install", "--python", str(python), "--target", str(overlay), "--no-deps", *added)
 
     _build_once(overlay, install)
-    return Interpreter(python, prefix, overlay)
+    return Interpreter(python, prefix, present | dict.fromkeys(requirements, "overlay"), overlay)

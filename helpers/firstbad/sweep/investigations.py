@@ -1,8 +1,10 @@
 """Find notebooks, and check parameters against them before anything runs."""
 
 import ast
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ class Investigation:
     title: str
     defaults: dict[str, Any]
     needs_compiler: bool
+    text: str  # the notebook itself
 
     @property
     def name(self) -> str:
@@ -30,7 +33,8 @@ class Investigation:
         notebook = read_notebook(path)
         cells = [cell.source for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
         needs_compiler = notebook.metadata.get("firstbad", {}).get("needs_compiler", False)
-        return cls(path, title_of(notebook), _defaults(cells[0], path) if cells else {}, needs_compiler)
+        defaults = _defaults(cells[0], path) if cells else {}
+        return cls(path, title_of(notebook), defaults, needs_compiler, path.read_text(encoding="utf-8-sig"))
 
 
 def _defaults(source: str, path: Path) -> dict[str, Any]:
@@ -82,23 +86,29 @@ def _find_one(name: str) -> Path:
     raise unknown("notebook", name, known.keys() - {"summary"}, "Or give the path of an .ipynb file.")
 
 
-def assign(investigations: Sequence[Investigation], given: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
-    """Each notebook's share of the parameters. papermill itself would accept a misspelt one."""
-    texts: dict[str, str] = {}
+def assign(
+    investigations: Sequence[Investigation], given: Iterable[tuple[str, str]], most: int = 10_000
+) -> list[list[dict[str, Any]]]:
+    """For each notebook, every combination of its values. papermill itself would accept a misspelt name."""
+    texts: dict[str, list[str]] = {}
     known = {name for each in investigations for name in each.defaults}
     for name, text in given:
         if name not in known:
             raise unknown("parameter", name, known, "" if known else "No cell is tagged `parameters`.")
-        if texts.setdefault(name, text) != text:
-            raise SetupError(f"Parameter {name!r} is given two values. Give it one.")
-    return [
-        {
-            name: _typed(name, text, each.defaults[name])
-            for name, text in texts.items()
-            if name in each.defaults
+        texts.setdefault(name, []).append(text)
+    grids = []
+    for notebook in investigations:
+        axes = {
+            name: {
+                repr(value := _typed(name, text, notebook.defaults[name])): value for text in values
+            }.values()
+            for name, values in texts.items()
+            if name in notebook.defaults
         }
-        for each in investigations
-    ]
+        if (size := math.prod(map(len, axes.values()))) > most:
+            raise SetupError(f"The grid has {size} points, and the limit here is {most}. Give fewer values.")
+        grids.append([dict(zip(axes, point, strict=True)) for point in product(*axes.values())])
+    return grids
 
 
 def _typed(name: str, text: str, default: Any) -> Any:

@@ -92,7 +92,9 @@ class Engine:
         if (engine := runtime.deserialize_cuda_engine(self.plan)) is None:
             reason = "".join(LOG.errors[:1])
             reason = (
-                "There is no GPU, or no driver for it." if re.search("cudaError (35|100)", reason) else reason
+                "There is no GPU, or no driver for it."
+                if re.search("cudaError (35|100)|ScopedCudaStream", reason)
+                else reason
             )
             raise NotRun(f"The engine was built, but it cannot be loaded here. {reason}")
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(trt.__name__ == "tensorrt_rtx"))

@@ -1,0 +1,107 @@
+"""firstbad bisect"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from firstbad import workbook
+from firstbad.cli.sweeping import machines, staging, sweep_options
+from firstbad.errors import SetupError
+
+STORED = "bisect.json"
+
+
+@click.command()
+@click.argument("target")
+@click.option("--package", required=True, metavar="NAME", help="The package whose releases to try.")
+@click.option("--from", "first", required=True, metavar="VERSION")
+@click.option("--to", "last", required=True, metavar="VERSION")
+@click.option(
+    "--env", metavar="ENV", help="Everything but that package.  [default: the workbench's releases]"
+)
+@click.option("--backend", metavar="NAME", help="For a MODEL. This and the next five are as in `diagnose`.")
+@click.option("--dtype", metavar="DTYPE")
+@click.option("--inputs", metavar="FILE")
+@click.option("--reference", metavar="MODEL")
+@click.option("--steps", type=int, metavar="N")
+@click.option("--cache", metavar="KIND")
+@sweep_options
+def bisect(
+    target: str,
+    package: str,
+    first: str,
+    last: str,
+    env: str | None,
+    parameters: tuple[tuple[str, str], ...],
+    out: Path | None,
+    jobs: int | None,
+    scheduler: str | None,
+    timeout: float,
+    memory: float | None,
+    force: bool,
+    **options: Any,
+) -> None:
+    """Find each release at which the outcome changes.
+
+    TARGET is a notebook, a MODEL or a repro.py. Exits 0 if any release could tell, and 2 otherwise.
+    """
+    from firstbad.sweep import environments, investigations, releases, targets
+    from firstbad.sweep.bisection import TELLS, Bisection
+    from firstbad.sweep.job import Job, Limits
+
+    notebook, given = targets.as_notebook(
+        target, package, {k: x for k, x in options.items() if x is not None}
+    )
+    (grid,) = investigations.assign([notebook], parameters)
+    bases = environments.resolve([env]) if env else [None]
+    if len(grid) > 1 or len(bases) > 1:
+        raise SetupError(
+            "A bisection varies the package alone. Give one environment, and one value of each -p."
+        )
+    search = Bisection(releases.releases_between(package, first, last))
+
+    from firstbad.cli.progress import SweepProgress
+    from firstbad.records import write_json
+    from firstbad.report import folder, timeline
+    from firstbad.report.html import render
+    from firstbad.report.summary import fix_words
+    from firstbad.sweep.run import sweep
+
+    out = out or workbook.unused_folder(workbook.outputs(), "bisect")
+    folder.check_writable(out, [STORED])
+    click.echo(f"{len(search.releases)} releases of {package}.")
+    runs = {}
+    with staging() as staged:
+        with SweepProgress(None) as progress:
+            while indices := search.next_round():
+                versions = [search.releases[at] for at in indices]
+                places = [releases.with_release(bases[0], package, version) for version in versions]
+                work = [
+                    Job(notebook, place, given | grid[0], Limits(timeout, memory), force=force)
+                    for place in places
+                ]
+                ended = sweep(work, staged, machines(scheduler, jobs, work[0].needs_gpu), progress)
+                for at, version, run in zip(indices, versions, ended, strict=True):
+                    runs[at] = releases.as_evidence(run, package, version)
+                    search.tried[at] = runs[at].outcome
+        ordered = [runs[at] for at in sorted(runs)]
+        can_tell = any(run.outcome in TELLS for run in ordered)
+        if not can_tell:
+            click.echo(
+                f"No release that was tried can tell. On {ordered[-1].release}: {ordered[-1].detail}",
+                err=True,
+            )
+            if folder.earlier_files(out):
+                raise SetupError(f"The report in {out} is left as it was.")
+        name = notebook.title if given else notebook.name
+        found = {"target": name, "package": package, "releases": search.releases, **search.to_json()}
+        write_json(staged / STORED, **found)
+        page = render("bisect.html", found=found, runs=ordered, timeline=timeline, fix_words=fix_words)
+        folder.publish(ordered, page, staged, out)
+    click.echo(
+        "\n".join(["", *timeline.sentences(found), f"Tried {len(runs)} of {len(search.releases)} releases."])
+    )
+    click.echo(f"Report: {(out / folder.INDEX).absolute()}")
+    sys.exit(0 if can_tell else 2)
