@@ -31,6 +31,15 @@ class Host(nn.Module):
         return x
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def inputs(length=6):
     return (torch.randn(2, length, 8, generator=torch.Generator().manual_seed(length)),)
 

@@ -30,14 +30,21 @@ def catalogue(tmp_path, monkeypatch):
     ],
 )
 def test_requirements_as_people_type_them(text):
-    assert parse_requirements(text)[:2] == ("torch==2.10.0", "transformers==4.57.1")
+    assert parse_requirements(text)[-2:] == ("torch==2.10.0", "transformers==4.57.1")
 
 
 def test_what_is_not_named_comes_from_the_workbench():
-    assert parse_requirements("transformers>=4.48, <4.49")[:2] == (
+    assert parse_requirements("transformers>=4.48, <4.49")[-2:] == (
         "torch==2.13.0",
         "transformers<4.49,>=4.48",
     )
+
+
+def test_what_a_package_needs_comes_with_it():
+    assert {"onnx==1.17.0", "onnxscript", "onnxruntime"} < set(parse_requirements("onnx==1.17.0"))
+    assert {"torch", "polygraphy"} < set(parse_requirements("torch-tensorrt==2.6.0"))
+    needs = {each.name: each.needs_gpu for each in resolve(["gpu"])}
+    assert (needs["tensorrt10.7"], needs["torch-tensorrt2.6"], needs["rtx1.4"]) == (True, True, False)
 
 
 def test_a_catalogue_saved_on_windows_reads_the_same(catalogue):

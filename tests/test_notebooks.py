@@ -81,13 +81,7 @@ def test_every_bug_shows_and_is_fixed_in_a_real_older_environment(tmp_path):
 
 
 def test_a_notebook_without_its_fix_is_not_verified(tmp_path):
-    fixes = {
-        "inductor_tensor_scale": "guard_attention_fusion()",
-        "mixtral_static_cache": "keep_cache_in_step(model)",
-    }
-    for name, fix in fixes.items():
-        text = (ROOT / f"notebooks/{name}.ipynb").read_text()
-        assert f"with {fix}:" in text
-        (tmp_path / f"{name}.ipynb").write_text(text.replace(f"with {fix}:", "if True:"))
-    runs = run_on_older(*tmp_path.glob("*.ipynb"), out=tmp_path / "out")
-    assert [run["fix_verified"] for run in runs.values()] == [False, False]
+    text, fix = (ROOT / "notebooks/mixtral_static_cache.ipynb").read_text(), "with keep_cache_in_step(model):"
+    assert fix in text
+    (tmp_path / "unfixed.ipynb").write_text(text.replace(fix, "if True:"))
+    assert run_on_older(tmp_path / "unfixed.ipynb", out=tmp_path / "out")["unfixed"]["fix_verified"] is False

@@ -2,19 +2,10 @@
 
 import pytest
 import torch
-from hosts import Host, blamed, inputs, run_repro
+from hosts import Apply, Host, blamed, inputs, run_repro
 from torch import nn
 
 from firstbad import diagnose
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def norm_that_overflows(x):

@@ -98,7 +98,7 @@ def test_the_verdict_holds_under_emulated_tf32(attention, truncate, lose_a_facto
     assert of_the_model.outcome == outcome and of_the_model.error > 1e-5
     assert blamed(of_the_model) == [("", ["aten.scaled_dot_product_attention"])] * lose_a_factor
     engine = stand_in_engine(truncate, lose_a_factor, for_file=model)
-    assert diagnose(path, {"x": x.numpy()}, backend=engine, locate_only=True).outcome == outcome
+    assert diagnose(path, {"x": x.numpy()}, backend=engine, verdict_only=True).outcome == outcome
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -57,7 +57,8 @@ def prepare(environment: Environment) -> Interpreter:
     _build_once(
         folder, lambda: _install(environment), name=environment.name, requirements=environment.requirements
     )
-    return Interpreter(folder / "bin" / "python", *_probe(folder / "bin" / "python"))
+    installed = (each.name.partition("-") for each in folder.glob(f"lib/python{PYTHON}/site-packages/*-info"))
+    return Interpreter(folder / "bin" / "python", folder, {name: rest for name, _, rest in installed})
 
 
 def remove(folder: Path) -> None:
@@ -72,7 +73,7 @@ def remove_all() -> None:
     for kind in ("envs", "overlays"):
         for folder in filter(Path.is_dir, cache_folder().glob(f"{kind}/*")):
             remove(folder)
-    for kind in ("downloads", "bytecode", "results"):
+    for kind in ("downloads", "results"):
         shutil.rmtree(cache_folder() / kind, ignore_errors=True)
 
 
@@ -216,7 +217,16 @@ def _with_overlay(python: Path, requirements: tuple[str, ...]) -> Interpreter:
             text="\n".join(wanted),
         )
         if added := [line for line in plan.read_text().split() if line.partition("+")[0] not in pins]:
-            _uv("install", "--python", str(python), "--target", str(overlay), "--no-deps", *added)
+            _uv(
+                "install",
+                "--python",
+                str(python),
+                "--target",
+                str(overlay),
+                "--no-deps",
+                "--compile-bytecode",
+                *added,
+            )
 
     _build_once(overlay, install)
     return Interpreter(python, prefix, present | dict.fromkeys(requirements, "overlay"), overlay)

@@ -31,7 +31,7 @@ def variables(environment: Environment, interpreter: Interpreter) -> dict[str, s
         settings["CONDA_PREFIX"] = str(interpreter.prefix)  # Inductor looks for its headers there
     if interpreter.overlay:
         search += filter(None, [os.environ.get("PYTHONPATH"), str(interpreter.overlay)])
-        settings["PYTHONPYCACHEPREFIX"] = str(cache_folder() / "bytecode")  # not even a .pyc is written there
+        settings["PYTHONDONTWRITEBYTECODE"] = "1"  # not even a .pyc is written there
     else:
         settings["PYTHONNOUSERSITE"] = "1"
     return {**settings, "PYTHONPATH": os.pathsep.join(search)}
