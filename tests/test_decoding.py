@@ -35,6 +35,14 @@ def test_padding_on_the_right_is_moved_and_said_to_be():
     assert diagnosis.outcome == "clean" and "padding" in diagnosis.notes[0]
 
 
+def test_an_encoder_and_decoder_needs_no_start_token():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": 64}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, decoder_start_token_id=0)
+    ).eval()
+    assert diagnose(model, PADDED, backend="decode", steps=3).outcome == "clean"
+
+
 def test_a_static_cache_that_loses_a_slot(monkeypatch, tmp_path):
     update = transformers.StaticCache.update
 

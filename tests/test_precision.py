@@ -1,7 +1,10 @@
 """`--backend eager`: a narrow dtype against the original."""
 
+import sys
+
 import pytest
 import torch
+from conftest import results
 from hosts import Apply, Host, blamed, inputs, run_repro
 from torch import nn
 
@@ -92,6 +95,19 @@ def test_a_crash_in_the_narrow_dtype():
     diagnosis = diagnose(model, inputs(), backend="eager", dtype="float16")
     assert (diagnosis.outcome, blamed(diagnosis)) == ("crash", [("blocks.b.middle", ["aten.masked_fill"])])
     assert diagnosis.workaround.verified and diagnosis.repro.confirmed
+
+
+def test_its_diagnosis_becomes_an_investigation(firstbad, tmp_path):
+    diagnose(Host(c=Apply(norm_that_overflows)), inputs(), backend="eager", dtype="float16").save(
+        tmp_path / "found"
+    )
+    firstbad("new", "found", "overflow")
+    firstbad("run", "overflow", "--env", sys.executable, "--out", "out")
+    run = results(tmp_path / "out")["overflow"]
+    assert (run["outcome"], "cast_inputs" in (tmp_path / "notebooks/overflow.ipynb").read_text()) == (
+        "wrong",
+        False,
+    )
 
 
 def test_it_needs_a_dtype():

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hosts import Host, blamed, inputs, planted, run_repro
+from hosts import Apply, Host, blamed, inputs, planted, run_repro
 from torch import nn
 
 from firstbad import diagnose
@@ -43,14 +43,6 @@ def test_a_bug_that_needs_fusion():
 
 
 def test_a_fusion_across_two_modules_blames_what_holds_both():
-    class Apply(nn.Module):
-        def __init__(self, function):
-            super().__init__()
-            self.function = function
-
-        def forward(self, x):
-            return self.function(x)
-
     model = nn.Sequential(Host(), Apply(torch.cos), Apply(torch.exp), Host())
     assert blamed(locate(model)) == [("", ["aten.cos", "aten.exp"])]
 

@@ -34,6 +34,16 @@ def token_argument(model: Any) -> str:
     return "input_ids" if "input_ids" in accepted_by(model) else accepted_by(model)[0]
 
 
+def with_a_start_token(model: Any, call: Call) -> Call:
+    """`generate` starts a decoder by itself, so people leave its input out. A plain forward pass needs it."""
+    inputs = by_keyword(model, call)
+    if token_argument(model) != "decoder_input_ids" or "decoder_input_ids" in inputs:
+        return call
+    first = next(iter(call.tensors().values()))
+    start = getattr(model.config, "decoder_start_token_id", None) or 0
+    return Call((), inputs | {"decoder_input_ids": first.new_full((len(first), 1), start, dtype=torch.long)})
+
+
 def padded_on_the_left(model: torch.nn.Module, call: Call) -> Call:
     """The call itself, unless some row ends in padding, after which no model can go on."""
     inputs, name = by_keyword(model, call), token_argument(model)

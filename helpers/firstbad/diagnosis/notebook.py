@@ -12,11 +12,13 @@ from firstbad.backends import BACKENDS
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.errors import SetupError
 
-# The notebook has firstbad to judge with, so it needs none of the script's own machinery.
-SCRIPT_ONLY = {"run", "run_backend", "run_reference", "main", "child"}
-SCRIPT_ONLY_IMPORTS = re.compile(r"import (sys|traceback|multiprocessing)$|.* import tree_leaves$")
+SETTINGS = ("dtype", "steps", "cache", "options")
 TORCH_CALL = """model, calls = make()
 diagnosis = diagnose(model, calls, backend={backend})
+diagnosis"""
+DECODE_CALL = """model, tokens, mask = make()
+prompt = {{"input_ids": tokens[:, :LENGTH], "attention_mask": mask[:, :LENGTH]}}
+diagnosis = diagnose(model, prompt, backend={backend})
 diagnosis"""
 ONNX_CALL = """with tempfile.TemporaryDirectory() as folder:
     files = {{}}
@@ -54,18 +56,20 @@ def write_investigation(folder: Path, name: str) -> Path:
 
 
 def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
-    imports, definitions, names = _parts(script)
-    is_onnx = "faulty" in names
+    imports, defined = _parts(script)
+    names = {name for own, _ in defined for name in own}
+    is_onnx, is_decode = "faulty" in names, diagnosis.backend == "decode"
     known = diagnosis.backend in BACKENDS
     parameters = f'backend = "{diagnosis.backend}"  # What to judge the repro on.' if known else ""
     if "values_folder" in script:
         parameters += '\nvalues_folder = "."  # Where the file of real values is.'
     graphs = ", ".join(name for name in ("faulty", "reference") if name in names)
-    call = (ONNX_CALL if is_onnx else TORCH_CALL).format(
-        backend="backend" if known else "build", graphs=graphs
+    backend = "backend" if known else "build"
+    backend += "".join(f", {name}={x!r}" for name, x in diagnosis.settings.items() if name in SETTINGS)
+    call = (ONNX_CALL if is_onnx else DECODE_CALL if is_decode else TORCH_CALL).format(
+        backend=backend, graphs=graphs
     )
-    if known:
-        definitions = [each for each in definitions if not each.startswith(("def build(", "def load("))]
+    definitions = _needed_by(call.replace(f"backend={backend}", "" if known else "build"), defined)
     imports = list(dict.fromkeys([*(["import tempfile", "from pathlib import Path"] * is_onnx), *imports]))
     used = [
         line
@@ -73,10 +77,13 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
         if re.search(rf"\b{re.escape(line.split()[-1])}\b", "\n".join([*definitions, call]))
     ]
     culprit = diagnosis.culprits[0]
-    ops = ", ".join(f"`{re.sub(r'[^A-Za-z0-9_.]', '', op)}`" for op in culprit.ops)
+    ops = ", ".join(f"`{re.sub(r'[^A-Za-z0-9_.]', '', op)}`" for op in culprit.ops[:6])
     symptom = "crashes on" if diagnosis.outcome == "crash" else "gives a wrong result for"
     versions = ", ".join(f"{package} {version}" for package, version in diagnosis.versions.items())
     package = "onnxruntime" if is_onnx or culprit.stage in ("optimiser", "runtime") else "torch"
+    package = (
+        "transformers" if is_decode else next((x for x in diagnosis.versions if "tensorrt" in x), package)
+    )
     cells = [
         new_markdown_cell(
             f"# The {diagnosis.backend} backend {symptom} {ops}\n\n"
@@ -106,20 +113,30 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
     return new_notebook(cells=cells, metadata=metadata)
 
 
-def _parts(script: str) -> tuple[list[str], list[str], set[str]]:
-    """The script's imports, its definitions, and the names of those. It is read, and never run."""
+def _parts(script: str) -> tuple[list[str], list[tuple[set[str], str]]]:
+    """The script's imports, and each definition with the names that it makes. It is read, and never run."""
     try:
         statements = ast.parse(script).body
     except SyntaxError as error:
         raise SetupError(f"repro.py has a syntax error in line {error.lineno}. Mend it first.") from error
-    imports, definitions, names, lines = [], [], set(), script.splitlines()
+    imports, defined, lines = [], [], script.splitlines()
     for statement in statements:
         start = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
         text = "\n".join(lines[start - 1 : statement.end_lineno])
-        name = getattr(statement, "name", "")
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            imports += [text] * (not SCRIPT_ONLY_IMPORTS.match(text))
-        elif not isinstance(statement, ast.Expr | ast.If) and name not in SCRIPT_ONLY:
-            definitions.append(text)
-            names.add(name)
-    return imports, definitions, names
+            imports.append(text)
+        elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            defined.append(({statement.name}, text))
+        elif isinstance(statement, ast.Assign):
+            defined.append(({x.id for x in ast.walk(statement.targets[0]) if isinstance(x, ast.Name)}, text))
+    return imports, defined
+
+
+def _needed_by(code: str, defined: list[tuple[set[str], str]]) -> list[str]:
+    """The notebook has firstbad to judge with, so it needs none of the script's own machinery."""
+    kept = {text for _, text in defined if re.match(r"@.*(custom_op|register_fake)", text)}
+    while True:
+        words = set(re.findall(r"(?<![\w.])\w+", "\n".join([code, *kept])))
+        if not (more := {text for names, text in defined if names & words} - kept):
+            return [text for _, text in defined if text in kept]
+        kept |= more

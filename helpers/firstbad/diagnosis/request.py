@@ -95,4 +95,8 @@ class Request:
             module, calls = cast(
                 module if can_fork() else copy.deepcopy(module), calls, getattr(torch, self.dtype)
             )
+        if self.backend.name == "decode":
+            from firstbad.decoding.loops import with_a_start_token
+
+            calls = [with_a_start_token(module, call) for call in calls]
         return TorchModel(module, calls, stateless=self.backend.stateless)

@@ -22,6 +22,7 @@ class Diagnosis:
     summary: str
     model: str = ""
     backend: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # what else `diagnose` needs to see it again
     evidence: Evidence = "live"
     detail: str = ""
     error: float | None = None

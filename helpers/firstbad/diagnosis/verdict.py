@@ -5,6 +5,7 @@ from typing import Any
 
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
+from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Model
 from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Lab, death, judge
@@ -40,6 +41,7 @@ def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject
         f"{subject} {SAYS[verdict.outcome]}{which}: {verdict.detail.rstrip('.!')}.",
         model=request.label,
         backend=lab.backend.name,
+        settings=_settings(lab.backend),
         detail=verdict.detail,
         error=verdict.error,
         rounding=verdict.comparison.rounding if verdict.comparison else None,
@@ -47,6 +49,14 @@ def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject
         versions=imported_versions(),
         notes=[*model.notes(), *verdict.remarks],
     )
+
+
+def _settings(backend: Backend) -> dict[str, Any]:
+    """Those that are plain data. A setting such as a set of torch's dtypes is in repro.py alone."""
+    given = {name: getattr(backend, name, None) for name in ("dtype", "steps", "cache")}
+    options = getattr(backend, "options", {})
+    given["options"] = {name: x for name, x in options.items() if isinstance(x, int | float | str)}
+    return {name: value for name, value in given.items() if value}
 
 
 def row(module: str | None, op: str, source: str | None, reading: Reading, outcome: str) -> dict[str, Any]:
