@@ -56,6 +56,7 @@ class Trace:
     operations: list[Operation] = field(default_factory=list)
     culprit: Operation | None = None
     near_ties: int = 0
+    suspects: list[Operation] = field(default_factory=list)  # each jump, harmful or not
 
 
 class _Pairing(TorchFunctionMode):
@@ -117,7 +118,6 @@ class Follower:
         self.trace = Trace()
         self._original, self._dtype = original, dtype
         self._taints = WeakIdKeyDictionary()
-        self._suspects: list[Operation] = []
         self._raised: Operation | None = None
 
     def follow(self, problem: TorchProblem, backend: Any) -> Trace:
@@ -137,7 +137,7 @@ class Follower:
             self.trace.trial = Trial("wrong" if comparison.wrong else "clean", comparison, call=number)
             if comparison.wrong:
                 reaching = {each for x in _tensors(list(found.values())) for each in self._taint(x).blamed}
-                self.trace.culprit = min(reaching or self._suspects, key=lambda x: x.index, default=None)
+                self.trace.culprit = min(reaching or self.trace.suspects, key=lambda x: x.index, default=None)
                 break
         return self.trace
 
@@ -172,7 +172,7 @@ class Follower:
             # An error that has died away again, as an infinity does inside a sigmoid, did no harm.
             blamed = frozenset(each for each in blamed if excess > max(2 * each.inherited, 0.25))
             if excess > max(1, JUMP * inherited) and inherited <= 1 and not blamed:
-                self._suspects.append(operation)
+                self.trace.suspects.append(operation)
                 blamed = frozenset([operation])
         for tensor in results:
             self._taints[tensor] = Taint(excess, blamed)

@@ -55,6 +55,6 @@ def plot_operations(table: pd.DataFrame) -> Plot:
 def plot_steps(table: pd.DataFrame) -> Plot:
     errors = table.pivot_table("excess", "layer", "step", aggfunc="max", sort=False)
     errors = errors.reindex(columns=range(table["step"].max() + 1))
-    scale = "error, in multiples of what rounding explains"
+    scale = "× what rounding explains"
     title = "The error against a pass with no cache"
     return plot_heat_maps({title: errors}, "decoding step (0 is the prompt)", "", (1e-2, 1e4), scale)

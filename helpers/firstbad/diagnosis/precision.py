@@ -52,6 +52,9 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
         return
     found = verdict_of(request, model, lab, verdict, title)
     found = replace(found, culprits=[_culprit(trace, verdict)], rows=_rows(trace, verdict) or found.rows)
+    if trace.culprit and trace.suspects and (first := trace.suspects[0]).index < trace.culprit.index:
+        place = first.place.module or "the model"
+        found.notes.append(f"Earlier errors, such as that of {first.op} in {place}, die away and do no harm.")
     yield found
     if request.locate_only:
         return

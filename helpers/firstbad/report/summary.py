@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from firstbad import workbook
 from firstbad.errors import SetupError
-from firstbad.records import BUG_SHOWED, Run, read_results
+from firstbad.records import Run, read_results
 from firstbad.report.notebooks import read_notebook, run_of_plain_papermill
 from firstbad.report.style import Table
 
@@ -89,7 +89,7 @@ def finding(runs: Sequence[Run]) -> str:
     ]
     if parts := [(run.real_part["outcome"], run.real_part["release"]) for run in runs if run.real_part]:
         sentences.append(f"the real part: {_stretches(parts)}")
-    showed = [run for run in runs if run.outcome in BUG_SHOWED]
+    showed = [run for run in runs if run.fix_verified is not None]
     if showed:
         verified = sum(bool(run.fix_verified) for run in showed)
         sentences.append(f"the fix is verified in {verified} of the {len(showed)} runs that showed the bug")

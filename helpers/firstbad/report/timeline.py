@@ -1,6 +1,5 @@
 """A bisection as a picture and in words."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,14 +33,12 @@ def plot_timeline(found: Mapping[str, Any], runs: Sequence[Run]) -> Plot:
         )
         strip.bar(at, 1 if version in tried else 0.6, 0.85, **look)
     firsts = [releases.index(change["version"]) for change in found["changes"]]
-    names = [f"{change['version']}\n{change['outcome']}" for change in found["changes"]]
-    crowded = any(b - a < len(releases) / 12 for a, b in zip(firsts, firsts[1:], strict=False))
-    strip.set_xticks(
-        firsts,
-        [plain(x.replace("\n", " ") if crowded else x) for x in names],
-        rotation=60 * crowded,
-        ha="right" if crowded else "center",
-    )
+    names, line = [], 0
+    for number, (at, change) in enumerate(zip(firsts, found["changes"], strict=True)):
+        is_crowded = number and at - firsts[number - 1] < len(releases) / 7
+        line = (line + 1) % 4 if is_crowded else 0
+        names.append("\n" * line + plain(f"{change['version']} {change['outcome']}"))
+    strip.set_xticks(firsts, names, ha="left", fontsize=9)
     strip.set(xlim=(-0.6, len(releases) - 0.4), yticks=[])
     label(strip, "Each release: tall if it was tried, and pale if it is inferred", "", "")
     strip.spines["left"].set_visible(False)
@@ -58,9 +55,5 @@ def plot_timeline(found: Mapping[str, Any], runs: Sequence[Run]) -> Plot:
     draw_errors(errors, {"as reported": {x: measured[x] for x in releases if x in measured}}, joined=False)
     errors.get_legend().remove()
     errors.tick_params(axis="x", labelsize=8, rotation=45 * (len(measured) > 12))
-    if len(measured) > 20:
-        every = math.ceil(len(measured) / 40)
-        shown = [x for x in releases if x in measured]
-        errors.set_xticks(range(0, len(shown), every), shown[::every])
     label(errors, "The error on each release that was tried", f"{found['package']} release", "largest error")
     return figure
