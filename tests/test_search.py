@@ -60,6 +60,16 @@ def test_two_faults_come_in_the_order_of_execution(early, late, ops):
     assert blamed(locate(Host(a=early, c=late))) == list(zip(["blocks.a", "blocks.c"], ops, strict=True))
 
 
+def test_a_crash_that_only_a_cut_piece_has_blames_nobody():
+    def one_input_only(model, args):
+        if len(args) > 1:
+            raise NotImplementedError("this backend takes a single input")
+        return planted(model, args)
+
+    diagnosis = diagnose(Host(b=torch.erf), inputs(), backend=one_input_only, locate_only=True)
+    assert blamed(diagnosis) == [("blocks.b", ["aten.erf"])]
+
+
 def test_a_near_tie_does_not_excuse_a_fault_beside_it():
     def flips(x):  # both sides are the same number, rounded in two ways
         return torch.where(x / 3 * 3 > x * 7 / 7 + 1e-9, x, -x)

@@ -133,6 +133,20 @@ def test_a_builders_refusal_is_located_with_a_repro(tmp_path):
 
 
 @builds
+def test_a_parsers_refusal_in_a_file_blames_nothing_else(tmp_path):
+    model = Host(b=lambda x: x.scatter_add(1, torch.zeros_like(x, dtype=torch.long), x))
+    torch.onnx.export(model, inputs(), path := tmp_path / "model.onnx", dynamo=True)
+    bare = onnx.load(path)
+    del bare.graph.value_info[:]  # the pieces must then learn their types from a run
+    onnx.save(bare, path)
+    diagnosis = diagnose(path, backend="tensorrt")
+    assert (blamed(diagnosis), diagnosis.stage) == ([("blocks.b", ["ScatterElements"])], "parser")
+    assert "reduction" in diagnosis.repro.output and not any(
+        "still fails" in each for each in diagnosis.notes
+    )
+
+
+@builds
 @no_gpu
 def test_a_model_that_only_builds_is_skipped_with_any_shapes():
     diagnosis = diagnose(Host(), [inputs(6), inputs(9)], backend="tensorrt", options={"level": 1})

@@ -11,7 +11,7 @@ from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.verdict import row, untouched, verdict_of
 from firstbad.locate.graph import Model, Node, module_of
 from firstbad.locate.lab import Bench, Lab
-from firstbad.locate.modules import guilty_modules
+from firstbad.locate.modules import guilty_modules, without_artefacts
 from firstbad.locate.observe import Reading, observe
 from firstbad.locate.regions import regions
 from firstbad.locate.remedy import stage_of, work_around, write_repro
@@ -86,10 +86,11 @@ def _explain(
     bench = Bench(lab, model.graph(verdict.call))
     search = Search(bench)
     search.run(verdict)
-    faults = search.faults or guilty_modules(lab, model, bench.graph.nodes, verdict)
+    real = without_artefacts(lab, model, search.faults, verdict)
+    faults = real or guilty_modules(lab, model, bench.graph.nodes, verdict)
     faults = sorted(faults, key=lambda fault: fault.nodes[-1].index if fault.nodes else 0)
     notes = list(found.notes)
-    if search.faults and search.unexplained:
+    if real and len(real) == len(search.faults) and search.unexplained:
         rest = search.unexplained.detail
         notes.append(f"The model still fails without these operations, and that was not located: {rest}")
     culprits = list(map(_culprit, faults))

@@ -1,8 +1,10 @@
 """An ONNX model as a graph that the search can cut, each piece with its own piece of the reference."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
+import onnx
 
 from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Draft, Given, Node, inputs_of, needed
@@ -37,7 +39,8 @@ class OnnxGraph:
     def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> OnnxProblem:
         inputs = [name for name in inputs_of(nodes) if name not in self.model.weights]
         tapped = {name: given.values[name] for name in inputs if given and name in given.values}
-        self._compute([self._pairs[name] for name in inputs if name not in tapped])
+        untyped = [] if given else [name for name in outputs if name not in self.model.declared]
+        self._compute([self._pairs[name] for name in (*inputs, *untyped) if name not in tapped])
         feeds: list[dict[str, np.ndarray]] = [
             {
                 name: tapped[name] if name in tapped else self._values[self._pairs[name]][call]
@@ -53,8 +56,19 @@ class OnnxGraph:
             theirs = list(nodes)
         # On a KeyError the reference needs more than these nodes read, so they cannot be judged alone.
         reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
-        model = self.model.piece(nodes, outputs, feeds)
+        model = replace(self.model.piece(nodes, outputs, feeds), output_types=self._types_of(outputs))
         return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts)
+
+    def _types_of(self, names: Sequence[str]) -> dict[str, int]:
+        """As the file declares them, or else as the reference computes them."""
+        types = {}
+        for name in names:
+            value = self._values.get(self._pairs[name], [None])[0]
+            if name in self.model.declared and not self.model.declared[name].is_sequence:
+                types[name] = self.model.declared[name].dtype
+            elif isinstance(value, np.ndarray):
+                types[name] = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        return types
 
     def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
         problem = self.cut(nodes, outputs)

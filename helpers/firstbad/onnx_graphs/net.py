@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ Dims = Sequence[int | str | None] | None
 class Port:
     dtype: int  # an onnx.TensorProto type
     dims: Dims
+    is_sequence: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Net:
     declared: Mapping[str, Port]  # what the file says of each value
     opsets: Mapping[str, int]
     ir_version: int
+    output_types: Mapping[str, int] = field(default_factory=dict)  # TensorRT cannot do without them
 
     @classmethod
     def load(cls, path: Path) -> "Net":
@@ -124,7 +126,12 @@ class Net:
             onnx.helper.make_tensor_value_info(name, port.dtype, port.dims)
             for name, port in self.inputs.items()
         ]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
+        outputs = [
+            onnx.helper.make_tensor_value_info(name, self.output_types[name], None)
+            if name in self.output_types
+            else onnx.ValueInfoProto(name=name)
+            for name in self.outputs
+        ]
         opsets = [onnx.helper.make_opsetid(*each) for each in self.opsets.items()]
         graph = onnx.helper.make_graph(self.protos, "main", inputs, outputs)
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(self.ir_version, 4))
@@ -144,7 +151,7 @@ def _port(value: ir.Value) -> Port:
     dims = (
         None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
     )
-    return Port(int(value.dtype or 0), dims)
+    return Port(int(value.dtype or 0), dims, not isinstance(value.type, ir.TensorType))
 
 
 def subgraphs(proto: onnx.NodeProto) -> Iterable[onnx.GraphProto]:
@@ -168,7 +175,8 @@ def reads_of(proto: onnx.NodeProto) -> list[str]:
 
 def scope_of(name: str, metadata: Mapping[str, str]) -> tuple[str, ...]:
     if "pkg.torch.onnx.name_scopes" in metadata:  # the last is the node's own name
-        return tuple(map(str, ast.literal_eval(metadata["pkg.torch.onnx.name_scopes"])[:-1]))
+        names = map(str, ast.literal_eval(metadata["pkg.torch.onnx.name_scopes"])[:-1])
+        return tuple("" if each.startswith("_empty_nn_module_stack") else each for each in names)
     if not re.fullmatch(r"(/[\w.]+)+", name):
         return ()
     # The TorchScript exporter writes /encoder/layer.0/attention/MatMul, and /block/block.0/Relu.

@@ -185,7 +185,12 @@ def _graph_source(net: Net, weights: Mapping[str, str], outputs: Sequence[str]) 
     return {
         "nodes": list(map(_node_source, net.protos)),
         "inputs": inputs,
-        "outputs": list(outputs),
+        "outputs": [
+            f"helper.make_tensor_value_info({name!r}, TensorProto.{type_name(net.output_types[name])}, None)"
+            if name in net.output_types
+            else f"onnx.ValueInfoProto(name={name!r})"
+            for name in outputs
+        ],
         "weights": dict(weights),
     }
 
