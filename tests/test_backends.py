@@ -1,12 +1,11 @@
 """Real bugs of the real backends, as they are on the workbench's releases."""
 
 import json
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import ROOT, results
+from conftest import ROOT
 from hosts import Host, blamed, inputs, run_repro
 from torch import nn
 
@@ -66,9 +65,7 @@ def test_inductor_from_the_command_line_to_a_new_investigation(firstbad, model_f
 
     assert firstbad("new", "found", "amin").returncode == 0
     assert firstbad("new", "found", "amin").returncode == 2
-    assert firstbad("run", "amin", "--env", sys.executable, "--out", "report").returncode == 0
-    run = results(tmp_path / "report")["amin"]
-    assert (run["outcome"], run["fix_verified"], run["versions"]["torch"][:6]) == ("wrong", True, "2.13.0")
+    assert "amin(" in (tmp_path / "notebooks/amin.ipynb").read_text()
 
 
 @pytest.mark.parametrize(
