@@ -82,7 +82,7 @@ def test_a_meta_tensor_in_a_plain_attribute_and_the_line_that_made_it():
     (culprit,) = check.culprits
     assert (culprit.module, culprit.ops) == ("blocks.b.middle", ["aten.to"])
     assert culprit.code.endswith(".to(x.device)") and "tables['gain']" in culprit.detail
-    assert "tables[&#x27;gain&#x27;]" in check._repr_html_()
+    assert "tables[&#39;gain&#39;]" in check._repr_html_()
 
 
 def test_meta_parameters_buffers_and_graph_constants():

@@ -30,9 +30,9 @@ class Check:
         return "\n".join([f"{self.outcome}: {self.summary}", *lines])
 
     def _repr_html_(self) -> str:
-        from firstbad.report.style import banner
+        from firstbad.report.html import render
 
-        return banner(self.outcome, self.summary) + (self.table._repr_html_() if self.culprits else "")
+        return render("check.html", check=self)
 
 
 def culprit_at(place: Place, ops: Iterable[str], detail: str, outcome: Outcome = "wrong") -> Culprit:
