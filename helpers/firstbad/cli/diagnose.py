@@ -58,7 +58,7 @@ def diagnose(model: str, out: Path | None, settings: tuple[tuple[str, str], ...]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     diagnosis = api.diagnose(model, options={name: _value(text) for name, text in settings}, **options)
     click.echo(repr(diagnosis), err=diagnosis.exit_code == 2)
-    if diagnosis.outcome == "error" and earlier:
+    if earlier and (diagnosis.outcome == "error" or not diagnosis.builds):
         click.echo(f"\nThe earlier diagnosis in {out} is left as it was.", err=True)
     else:
         click.echo(f"\nReport: {diagnosis.save(out).absolute()}")

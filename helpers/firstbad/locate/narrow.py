@@ -9,7 +9,7 @@ from firstbad.locate.compare import EPSILON, Comparison, compare_leaf, norms, wo
 from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.leaves import as_array, is_array
 
-# In epsilons. Healthy pretrained models stay under 6 by root mean square and 40 by the largest element.
+# In epsilons. Healthy pretrained models stay within 6 by root mean square and 40 by the largest element.
 OF_THE_SPREAD, OF_THE_SIZE, OF_THE_LARGEST = 16, 4, 64
 MASKED, SURELY_MASKED = -9e3, -1e8
 
