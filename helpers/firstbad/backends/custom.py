@@ -8,7 +8,7 @@ from typing import Any
 from firstbad.backends.inductor import Inductor
 from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
-from firstbad.locate.definitions import definitions_of, names_in
+from firstbad.locate.definitions import definitions_of, imports_apart, names_in
 
 CALLS = {1: "{}(model)", 2: "{}(model, args)", 3: "{}(model, args, kwargs)"}
 
@@ -51,9 +51,7 @@ class Custom(Backend):
 
     def recipe(self, dynamic: bool) -> str:
         """For repro.py alone: the callable's source, and as much of what it uses as can be written down."""
-        pieces = dict.fromkeys(definitions_of("backend", self.function, set()))
-        imports = [piece for piece in pieces if piece.startswith(("import ", "from "))]
-        definitions = [piece for piece in pieces if piece not in imports]
+        imports, definitions = imports_apart(dict.fromkeys(definitions_of("backend", self.function, set())))
         return "\n\n\n".join(
             ["\n".join(imports), *definitions, f"{self._imports}compiled = {self._call.format('backend')}"]
         )

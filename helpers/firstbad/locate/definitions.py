@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -44,6 +44,13 @@ def definitions_of(name: str, value: Any, seen: set[str]) -> Iterator[str]:
         else:
             yield source
             yield from [f"{name} = {value.__name__}"] * (name != value.__name__)
+
+
+def imports_apart(pieces: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The imports among those definitions, and the rest."""
+    pieces = list(pieces)
+    imports = [each for each in pieces if each.startswith(("import ", "from "))]
+    return imports, [each for each in pieces if each not in imports]
 
 
 def names_in(code: CodeType) -> set[str]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
+import nbformat
+
 from firstbad.errors import SetupError
 from firstbad.records import Run, read_results
 from firstbad.report.folder import RESULTS
-from firstbad.report.notebooks import read_notebook, run_of_plain_papermill, scrubbed
+from firstbad.report.notebooks import read_notebook, run_of_plain_papermill, scrubber_for
 from firstbad.report.pages import notebook_page
 from firstbad.report.privacy import Scrubber
 
@@ -59,7 +61,7 @@ class Merged:
 
     def _notebook(self, path: Path, prefix: str) -> list[Run]:
         notebook = read_notebook(path)
-        notebook = scrubbed(notebook, {path.resolve().parent: "."})
+        notebook = nbformat.from_dict(scrubber_for(notebook, {path.resolve().parent: "."}).json(notebook))
         try:
             run = replace(run_of_plain_papermill(notebook, path), page=f"{prefix}{path.stem}.html")
             page = notebook_page(notebook, run)

@@ -64,10 +64,6 @@ def run_of_plain_papermill(notebook: NotebookNode, path: Path) -> Run:
     return replace(run_of(notebook, path), notebook=Path(origin).stem, environment=path.stem)
 
 
-def scrubbed(notebook: NotebookNode, folders: Mapping[Path, str]) -> NotebookNode:
-    return nbformat.from_dict(scrubber_for(notebook, folders).json(notebook))
-
-
 def scrubber_for(notebook: NotebookNode, folders: Mapping[Path, str]) -> Scrubber:
     return Scrubber(folders, vocabulary=" ".join(cell.source for cell in notebook.cells))
 

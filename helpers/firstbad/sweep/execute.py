@@ -21,7 +21,7 @@ from nbformat import NotebookNode
 from firstbad import workbook
 from firstbad.errors import SetupError
 from firstbad.locate.leaves import leaves
-from firstbad.report.notebooks import read_notebook, run_of, scrubbed, scrubber_for
+from firstbad.report.notebooks import read_notebook, run_of, scrubber_for
 from firstbad.report.pages import notebook_page
 from firstbad.sweep import papermill_process
 from firstbad.sweep.environments import cache_folder
@@ -62,7 +62,8 @@ def execute(job: Job, interpreter: Interpreter, stop: Stop) -> Result:
         source.parent: ".",
         scratch: "$TMPDIR",
     }
-    scrubber, notebook = scrubber_for(notebook, folders), scrubbed(notebook, folders)
+    scrubber = scrubber_for(notebook, folders)
+    notebook = nbformat.from_dict(scrubber.json(notebook))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     paths = {"input_path": source.name, "output_path": f"{job.stem}.ipynb"}
     notebook.metadata.setdefault("papermill", {}).update(paths)

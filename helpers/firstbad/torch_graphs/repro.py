@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.definitions import definitions_of
+from firstbad.locate.definitions import definitions_of, imports_apart
 from firstbad.locate.graph import Draft, Node
 from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
@@ -89,8 +89,7 @@ def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
         for kernel in custom_op_kernels(name):
             seen.discard(kernel.__name__)  # fake kernels are often all named _
             pieces += definitions_of(kernel.__name__, kernel, seen)
-    imports = [each for each in pieces if each.startswith(("import ", "from "))]
-    return imports, [each for each in pieces if each not in imports]
+    return imports_apart(pieces)
 
 
 def _save(real: dict[str, torch.Tensor], folder: Path) -> str:
