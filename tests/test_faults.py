@@ -51,11 +51,12 @@ def reused(folder):
 
 
 def test_only_an_unchanged_run_is_reused(firstbad, tmp_path):
+    (tmp_path / "my/cache").mkdir(parents=True)
     (tmp_path / "neighbour.py").write_text("WORD = 'one'")
-    (tmp_path / "data.txt").write_text("one")
+    (tmp_path / "my/cache/data.txt").write_text("one")
     paths = [
         write_notebook(tmp_path / "imports.ipynb", "import neighbour", verdict(detail="neighbour.WORD")),
-        write_notebook(tmp_path / "reads.ipynb", verdict(detail="open('data.txt').read()")),
+        write_notebook(tmp_path / "reads.ipynb", verdict(detail="open('my/cache/data.txt').read()")),
         write_notebook(tmp_path / "plain.ipynb", verdict("wrong")),
         write_notebook(tmp_path / "fails.ipynb", "1 / 0"),
     ]
@@ -67,7 +68,7 @@ def test_only_an_unchanged_run_is_reused(firstbad, tmp_path):
     assert (tmp_path / "again" / results(tmp_path / "again")["plain"]["page"]).is_file()
 
     (tmp_path / "neighbour.py").write_text("WORD = 'three'")
-    (tmp_path / "data.txt").write_text("three")
+    (tmp_path / "my/cache/data.txt").write_text("three")
     firstbad("run", *paths[:3], *HERE, "--out", "edited")
     assert [run["detail"] for run in results(tmp_path / "edited").values()] == ["three", "three", "fine"]
     firstbad("run", paths[2], *HERE, "--force", "--out", "forced")

@@ -32,7 +32,7 @@ from firstbad.sweep.papermill_process import EXECUTED, KERNEL, KERNEL_DIED, PARA
 from firstbad.sweep.store import Result, stamp_of
 
 RENDERING = threading.Lock()  # nbconvert's exporter is shared
-NOT_THE_USERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/lib/", "/run/")
+NOT_THE_USERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/lib/", "/run/")
 
 
 class Stop(Protocol):
@@ -85,7 +85,7 @@ def _files_read(job: Job, interpreter: Interpreter, scratch: Path) -> dict[str, 
     covered = (scratch, cache_folder(), interpreter.prefix, workbook.PACKAGE, Path(sys.base_prefix))
     ignored = (*NOT_THE_USERS, *(f"{folder}/" for folder in covered))
     paths = [
-        x for x in opened if not x.startswith(ignored) and not re.search(r"/lib/python3|\.pyc$|/\.?cache/", x)
+        x for x in opened if not x.startswith(ignored) and not re.search(r"/lib/python3|\.pyc$|/\.cache/", x)
     ]
     return {path: stamp_of(path) for path in (*paths, *map(str, named)) if not os.path.isdir(path)}  # noqa: PTH112
 
