@@ -1,9 +1,11 @@
 """Private torch settings that several parts need, for torch 2.5 to 2.16."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -23,6 +25,30 @@ def no_cached_graphs() -> Iterator[None]:
             yield
     finally:
         torch._dynamo.reset()
+
+
+@contextmanager
+def as_if(*activities: str) -> Iterator[None]:
+    """Make `torch.compiler.is_compiling()` or `is_exporting()` true, as a tracer does."""
+    with ExitStack() as flags:
+        for name in activities:
+            flags.enter_context(patch.object(torch.compiler, f"_is_{name}_flag", True, create=True))
+        yield
+
+
+def changed_settings() -> list[str]:
+    """Statements that set the compiler's options as they are now. Paths and the user's code are left out."""
+    configs = [sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_functorch", "_inductor")]
+    lines = []
+    for config in filter(None, configs):
+        own = re.findall(
+            rf"^{config.__name__}\.[\w.]+ = (?:True|False|None|[-\d.e]+|'\w*')$",
+            config.codegen_config(),
+            re.MULTILINE,
+        )
+        own = [line for line in own if not re.search("repro_|suppress_errors|cache", line)]
+        lines += [f"import {config.__name__}", *own] if own else []
+    return lines
 
 
 def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class Inductor(TorchBackend):
     name = "inductor"
     title = "torch.compile"
     last_stage = "graph pass"
+    traces_as = ("compiling",)
 
     settings: dict[str, Any] = field(default_factory=dict)
     eager_modules: tuple[str, ...] = ()
@@ -37,6 +38,12 @@ class Inductor(TorchBackend):
         settings = "".join(f", {key}={value!r}".replace("'", '"') for key, value in self.settings.items())
         lines = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
         return "\n".join(["import torch", "", *lines, f"compiled = torch.compile(model{settings})"])
+
+    def build(self, model: Any, **given: Any) -> Any:
+        from torch._dynamo.utils import counters
+
+        counters.clear()  # for check_ran
+        return super().build(model, **given)
 
     def check_ran(self) -> None:
         from torch._dynamo.utils import counters

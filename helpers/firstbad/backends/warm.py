@@ -1,11 +1,14 @@
 """The warm-up that torch's backends share."""
 
 import contextlib
+from typing import ClassVar
 
 from firstbad.locate.backend import Backend
 
 
 class TorchBackend(Backend):
+    traces_as: ClassVar[tuple[str, ...]] = ("compiling", "exporting")
+
     def warm_up(self) -> None:
         import torch
 
@@ -19,4 +22,3 @@ class TorchBackend(Backend):
             torch.no_grad(),
         ):  # the first trial reports it
             self.build(model, args=args)(*args)
-        torch._dynamo.utils.counters.clear()

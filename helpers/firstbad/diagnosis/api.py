@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,9 @@ def diagnose(
             nonlocal latest
             if isinstance(news, str):
                 status.show(news)
+                import_module(
+                    "firstbad.diagnosis.picture"
+                )  # a second's work, done while the fork does its own
             else:
                 latest = news
 

@@ -19,9 +19,10 @@ from firstbad.locate.search import Fault, Search
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
 from firstbad.models.load import is_onnx
-from firstbad.records import Culprit, Workaround
+from firstbad.records import Culprit
 
 MOST_OPS = 12
+NO_REPRO = "No repro.py was written: the bug did not show without the model's own code."
 KEEP_IT_AS_A_BUFFER = (
     "A pass on the meta device restores only parameters and buffers. "
     "Keep such a tensor with register_buffer(name, tensor, persistent=False)."
@@ -31,7 +32,6 @@ KEEP_IT_AS_A_BUFFER = (
 def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]:
     """Yields the diagnosis each time that it has grown."""
     lab.say("building the model")
-    lab.backend.warm_up()
     verdict, notes = untouched(lab, model), []
     if (
         verdict.outcome == "skipped"
@@ -69,7 +69,7 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
 def _hides_a_fault(lab: Lab, model: Model) -> bool:
     """A near tie can explain a large difference, and a fault may lie within it. Replay tells them apart."""
     lab.say("telling a near tie from a fault")
-    bench = Bench(lab, model.graph(0))
+    bench = Bench(lab, model.graph(0, lab.backend))
     groups = regions(bench.graph.nodes, bench.wiring)
     suspects = [
         group
@@ -83,7 +83,7 @@ def _explain(
     request: Request, model: Model, lab: Lab, verdict: Trial, found: Diagnosis
 ) -> Iterator[Diagnosis]:
     lab.say("recording the model's operations")
-    bench = Bench(lab, model.graph(verdict.call))
+    bench = Bench(lab, model.graph(verdict.call, lab.backend))
     search = Search(bench)
     search.run(verdict)
     real = without_artefacts(lab, model, search.faults, verdict)
@@ -115,20 +115,11 @@ def _explain(
     found = replace(found, culprits=staged)
     yield found
     main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
-    found = replace(found, repro=write_repro(bench, main))
-    if not found.repro:
-        found.notes.append("No repro.py was written: the bug did not show without the model's own code.")
-    yield found
-    if proven := work_around(bench, model, faults, found.stage):
-        sentence, variant, proof = proven
-        yield replace(
-            found,
-            workaround=Workaround(
-                variant.recipe(model.is_dynamic), proof.outcome == "clean", sentence, proof.error
-            ),
-        )
-    else:
-        yield replace(found, notes=[*found.notes, "No workaround was found."])
+    repro, workaround = lab.meanwhile(
+        lambda: write_repro(bench, main), lambda: work_around(bench, model, faults, found.stage)
+    )
+    lacks = [NO_REPRO] * (not repro) + ["No workaround was found."] * (not workaround)
+    yield replace(found, repro=repro, workaround=workaround, notes=[*found.notes, *lacks])
 
 
 def _module(fault: Fault) -> str | None:

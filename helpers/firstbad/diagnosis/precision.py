@@ -59,7 +59,7 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
     if request.locate_only:
         return
     if trace.culprit:
-        found = replace(found, repro=_repro(Bench(lab, model.graph(verdict.call)), trace.culprit))
+        found = replace(found, repro=_repro(Bench(lab, model.graph(verdict.call, backend)), trace.culprit))
         yield found
 
     def mends(variant: Eager) -> bool:

@@ -32,6 +32,7 @@ class Backend:
     last_stage: ClassVar[str | None] = None
     flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
     stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
+    traces_as: ClassVar[tuple[str, ...]] = ()  # what torch.compiler tells a model: "compiling", "exporting"
     sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
 
     def recipe(self, dynamic: bool) -> str:

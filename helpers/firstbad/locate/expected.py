@@ -1,8 +1,8 @@
 """What a run should give, with all that rounding can do to it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,25 @@ from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 Leaves = Mapping[str, Any]
 AFTER_THE_CALL = "after the call, "  # starts the name of a leaf that is a side effect
+# Of the least that is ever allowed. A result so near eager passes, whatever its own error turns out to be.
+SURELY_ROUNDING = 0.6
+FAR = 30.0  # times what rounding explains: only a close call could account for that
+
+
+class Later(Mapping[str, Any]):
+    """Leaves that are costly to make, and seldom needed."""
+
+    def __init__(self, make: Callable[[], Leaves]) -> None:
+        self._made = cache(make)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._made()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._made())
+
+    def __len__(self) -> int:
+        return len(self._made())
 
 
 @dataclass
@@ -24,17 +43,24 @@ class Expected:
     under_tf32: "Callable[[bool], Expected | None] | None" = None
     held_as: str = ""  # these two are handed to compare_leaf
     limit: float = LIMIT
+    can_jump: bool = True  # false if the model is known to make no close calls
 
     def compare(self, actual: Leaves) -> Comparison:
-        plain = compare(actual, self.eager, self.exact)
-        if not plain.wrong or actual.keys() != self.eager.keys():
-            return plain
+        if actual.keys() != self.eager.keys():
+            return compare(actual, self.eager, self.exact)
         return worst(self.compare_one(name, actual[name]) for name in self.eager)
 
     def compare_one(self, name: str, actual: Any) -> Comparison:
-        eager, exact = self.eager[name], self.exact[name]
+        eager = self.eager[name]
+        if isinstance(self.exact, Later):
+            near = compare_leaf(name, actual, eager, eager, self.held_as, self.limit)
+            if near.excess <= SURELY_ROUNDING:
+                return near
+        exact = self.exact[name]
         plain = compare_leaf(name, actual, eager, exact, self.held_as, self.limit)
         if not plain.wrong or not is_array(eager) or plain.kind in ("shape", "dtype"):
+            return plain
+        if not self.can_jump and FAR < plain.excess < np.inf:
             return plain
         got, want = as_array(actual), as_array(eager)
         ways = [as_array(way[name]) for way in self._other_ways if name in way]

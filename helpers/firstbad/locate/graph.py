@@ -87,7 +87,7 @@ class Model(Problem, Protocol):
     def notes(self) -> list[str]:
         """What the user should know of how the model is judged."""
 
-    def graph(self, call: int) -> Graph:
+    def graph(self, call: int, backend: Backend) -> Graph:
         """Its operations, true of that call at least."""
 
     def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:

@@ -48,11 +48,14 @@ def isolated(work: Callable[[Tell], T], listen: Tell = lambda _: None) -> T | Di
         return _result(*child, listen)
 
 
-def side_by_side(works: Sequence[Callable[[], T]]) -> list[T | Died]:
+def side_by_side(works: Sequence[Callable[[], T]], here: Callable[[], None] = lambda: None) -> list[T | Died]:
+    """`here` runs in this process while the forks work."""
     if not can_fork():
+        here()
         return [work() for work in works]
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(_forked(lambda _, work=work: work())) for work in works]  # type: ignore[misc]
+        here()
         return [_result(*child, lambda _: None) for child in children]
 
 

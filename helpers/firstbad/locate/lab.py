@@ -20,8 +20,8 @@ NEARLY_ALL = 0.9  # a build of this share of the operations counts as a full one
 MOST_AT_ONCE = 4
 
 
-def judge(problem: Problem, backend: Backend, seen: list[Leaves] | None = None) -> Trial:
-    """Build and run in this process. The leaves of each call are added to `seen`."""
+def judge(problem: Problem, backend: Backend) -> Trial:
+    """Build and run in this process."""
     try:
         expected = list(map(backend.yardstick, problem.expected()))
     except Exception as error:
@@ -33,11 +33,9 @@ def judge(problem: Problem, backend: Backend, seen: list[Leaves] | None = None) 
     except Exception as error:
         failure = Failure.of(error)
     comparisons = [wanted.compare(actual) for wanted, actual in zip(expected, results, strict=False)]
-    if seen is not None:
-        seen += results
     for call, comparison in enumerate(comparisons):
         if comparison.wrong:
-            return Trial("wrong", comparison, call=call)
+            return Trial("wrong", comparison, call=call, ran_through=not failure)
     if failure:
         return Trial("skipped" if failure.kind == NOT_RUN else "crash", failure=failure, call=len(results))
     return Trial("clean", worst(comparisons))
@@ -57,7 +55,23 @@ class Lab:
     def attempt(self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
         self.builds += len(works)
         self.full_builds += len(works) * full
-        return side_by_side(works)
+        if self.builds > len(works):
+            return side_by_side(works)
+        # The first build shares the compiler's set-up with the warm-up, through the caches on disk.
+        return side_by_side(works, here=self.backend.warm_up)
+
+    def meanwhile(self, *searches: Callable[[], Any]) -> list[Any]:
+        """Run searches that make builds of their own, side by side. None for one that died."""
+
+        def counted(search: Callable[[], Any]) -> tuple[Any, int, int]:
+            self.builds, self.full_builds = before
+            return search(), self.builds - before[0], self.full_builds - before[1]
+
+        before = self.builds, self.full_builds
+        results = side_by_side([partial(counted, search) for search in searches])
+        found, builds, full = zip(*((None, 0, 0) if isinstance(x, Died) else x for x in results), strict=True)
+        self.builds, self.full_builds = before[0] + sum(builds), before[1] + sum(full)
+        return list(found)
 
     def trial(self, make: Callable[[], Problem], backend: Backend | None = None, full: bool = False) -> Trial:
         return self.trials([make], backend, full)[0]

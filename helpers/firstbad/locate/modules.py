@@ -34,6 +34,8 @@ def _descend(lab: Lab, model: Model, module: str, bug: Trial) -> dict[str, Trial
 
 def without_artefacts(lab: Lab, model: Model, faults: Sequence[Fault], bug: Trial) -> list[Fault]:
     """A backend may refuse a piece for its form alone, with a crash that the model itself never has."""
+    if bug.ran_through:
+        return [each for each in faults if each.trial.outcome != "crash"]
     doubtful = [each for each in faults[1:] if each.trial.outcome == "crash" and not each.trial.shows(bug)]
     alone = [
         lab.trial(model.part(module))

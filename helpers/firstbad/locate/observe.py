@@ -1,12 +1,13 @@
 """Build once with taps, then replay: the error that each group makes, apart from the error it inherits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from firstbad.locate.backend import Backend
 from firstbad.locate.expected import Leaves
-from firstbad.locate.graph import Given, Node, inputs_of
+from firstbad.locate.graph import Given, Node, Problem, inputs_of
 from firstbad.locate.isolate import Died
-from firstbad.locate.lab import Bench, judge
+from firstbad.locate.lab import Bench
 
 
 @dataclass(frozen=True)
@@ -23,21 +24,14 @@ def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
     taps = [bench.wiring.outputs_of(group) for group in groups]
 
     def work() -> list[Reading]:
-        seen: list[Leaves] = []
         try:
             tapped = bench.graph.cut(nodes, [value for values in taps for value in values])
+            call, actual, drift = _worst_call(tapped, bench.lab.backend)
         except Exception:
             return []
-        trial = judge(tapped, bench.lab.backend, seen)
-        if not trial.comparison:
-            return []
-        actual, expected = seen[trial.call], bench.lab.backend.yardstick(tapped.expected()[trial.call])
-        drift = {
-            name: expected.compare_one(name, actual[name]).excess for name in expected.eager if name in actual
-        }
         return [
             Reading(
-                _replay(bench, group, values, actual, trial.call),
+                _replay(bench, group, values, actual, call),
                 max((drift.get(value, 0.0) for value in inputs_of(group)), default=0.0),
             )
             for group, values in zip(groups, taps, strict=True)
@@ -45,6 +39,21 @@ def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
 
     (readings,) = bench.lab.attempt([work], full=bench.is_full(nodes))
     return [Reading()] * len(groups) if isinstance(readings, Died) or not readings else readings
+
+
+def _worst_call(tapped: Problem, backend: Backend) -> tuple[int, Leaves, dict[str, float]]:
+    """The first call that goes wrong, or else the first: its number, its values, and how far each is off."""
+    each = list(map(backend.yardstick, tapped.expected()))
+    if len(each) == 1:  # near ties cost several runs to rule out, and only matter for choosing the call
+        each = [replace(each[0], other_ways=lambda: ())]
+    calls = []
+    for call, (expected, actual) in enumerate(zip(each, tapped.run(backend), strict=True)):
+        names = [name for name in expected.eager if name in actual]
+        drift = {name: expected.compare_one(name, actual[name]).excess for name in names}
+        calls.append((call, actual, drift))
+        if max(drift.values(), default=0) > 1:
+            return calls[-1]
+    return calls[0]
 
 
 def _replay(bench: Bench, group: Sequence[Node], taps: list[str], actual: Leaves, call: int) -> float | None:

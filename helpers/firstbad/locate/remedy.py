@@ -8,10 +8,10 @@ from pathlib import Path
 
 from firstbad.locate.backend import Backend, Suspects
 from firstbad.locate.graph import Model, module_of
+from firstbad.locate.isolate import end_with_parent
 from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.search import Fault
-from firstbad.locate.trial import Trial
-from firstbad.records import BUG_SHOWED, Repro
+from firstbad.records import BUG_SHOWED, Repro, Workaround
 
 MOST_FULL_PROOFS = 6
 NO_FAULT_SEEN = ("clean", "skipped")
@@ -33,9 +33,7 @@ def stage_of(bench: Bench, model: Model, fault: Fault) -> str | None:
     return " or ".join([*undecided, lab.backend.last_stage]) if lab.backend.last_stage else None
 
 
-def work_around(
-    bench: Bench, model: Model, faults: Sequence[Fault], stage: str | None
-) -> tuple[str, Backend, Trial] | None:
+def work_around(bench: Bench, model: Model, faults: Sequence[Fault], stage: str | None) -> Workaround | None:
     """The first of the backend's suggestions that makes the whole model `clean`."""
     lab = bench.lab
     kinds = {tuple(node.op for node in fault.nodes): fault for fault in faults if fault.module is None}
@@ -66,7 +64,9 @@ def work_around(
             or proof.outcome == "skipped"
             and _is_sound_so_far(lab, model, variant, faults)
         ):
-            return sentence, variant, proof
+            return Workaround(
+                variant.recipe(model.is_dynamic), proof.outcome == "clean", sentence, proof.error
+            )
     return None
 
 
@@ -104,7 +104,13 @@ def confirm(script: str, save_values: Callable[[Path], str] | None = None) -> Re
         folder = Path(name)
         (folder / "repro.py").write_text(script, encoding="utf-8")
         values = save_values(folder) if save_values else None
-        done = subprocess.run([sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "repro.py"],
+            cwd=folder,
+            capture_output=True,
+            text=True,
+            preexec_fn=end_with_parent,
+        )
         # Python also exits 1 on an uncaught exception, so the script must have had its say.
         confirmed = done.returncode == 1 and "The bug shows" in done.stdout
         said = done.stdout[done.stdout.find("The bug shows") :].strip() if confirmed else ""

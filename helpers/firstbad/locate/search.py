@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import PurePath
 
-from firstbad.locate.graph import Node
+from firstbad.locate.graph import Node, module_of
 from firstbad.locate.lab import Bench
 from firstbad.locate.observe import Reading, observe
 from firstbad.locate.regions import form_of, judgeable, regions
@@ -103,7 +103,7 @@ class Search:
         narrowed: dict[object, tuple[list[Node], Fault]] = {}
         self.bench.graph.prepare([node for group in groups for node in group])
         for group in sorted(groups, key=lambda group: 0 if only_first else group[0].index):
-            self.bench.lab.say(f"trying {group[0].scope[-1] if group[0].scope else 'a region'} alone")
+            self.bench.lab.say(f"trying {module_of(group) or 'a region'} alone")
             if (earlier := narrowed.get(form_of(group))) and (twin := self._twin(group, *earlier)):
                 faults.append(twin)
             elif fails(self.bench.trial(group)):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from firstbad.locate.compare import Comparison, compare_leaf, worst
-from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.compare import Comparison, compare_leaf
+from firstbad.locate.expected import Expected
 from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 LIMIT = 3.0  # a healthy engine has the emulation's error, give or take a few percent
@@ -21,12 +21,13 @@ FEW = 256  # with fewer elements than this, the emulation's own error may be sma
 class UnderTf32(Expected):
     @classmethod
     def around(cls, expected: Expected) -> "UnderTf32":
-        return cls(expected.eager, expected.exact, expected.other_ways, expected.under_tf32)
-
-    def compare(self, actual: Leaves) -> Comparison:
-        if actual.keys() != self.eager.keys():
-            return super().compare(actual)
-        return worst(self.compare_one(name, actual[name]) for name in self.eager)
+        return cls(
+            expected.eager,
+            expected.exact,
+            expected.other_ways,
+            expected.under_tf32,
+            can_jump=expected.can_jump,
+        )
 
     def compare_one(self, name: str, actual: Any) -> Comparison:
         plain, eager = super().compare_one(name, actual), self.eager[name]

@@ -15,6 +15,7 @@ class Trial:
     comparison: Comparison | None = None
     failure: Failure | None = None
     call: int = 0  # which of the inputs showed it
+    ran_through: bool = False  # it is wrong, and no later call crashed
     remarks: tuple[str, ...] = ()
 
     @property

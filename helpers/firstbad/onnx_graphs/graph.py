@@ -1,6 +1,6 @@
 """An ONNX model as a graph that the search can cut, each piece with its own piece of the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,15 +11,16 @@ from firstbad.locate.graph import Draft, Given, Node, inputs_of, needed
 from firstbad.onnx_graphs import repro
 from firstbad.onnx_graphs.net import Net
 from firstbad.onnx_graphs.pairing import pair_values
-from firstbad.onnx_graphs.problem import Feed, OnnxProblem, run_unoptimised
+from firstbad.onnx_graphs.problem import OnnxProblem
+from firstbad.onnx_graphs.reference import Feed, Unoptimised
 
 
 class OnnxGraph:
     def __init__(self, model: Net, reference: Net, reference_feeds: Sequence[Feed]) -> None:
         self.model, self.reference, self._feeds = model, reference, reference_feeds
         self.outputs = set(model.outputs)
-        self.nodes = needed(model.nodes(), self.outputs, always=lambda _: False)
-        self._theirs = reference.nodes()
+        self.nodes = needed(model.nodes, self.outputs, always=lambda _: False)
+        self._theirs = reference.nodes
         self._pairs = pair_values(model, reference)
         # The reference's values, by its own names, for each call.
         self._values = {name: [feed[name] for feed in reference_feeds] for name in reference.inputs}
@@ -32,9 +33,18 @@ class OnnxGraph:
 
     def _compute(self, names: Sequence[str]) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self._values]:
-            piece = self.reference.piece(needed(self._theirs, missing, lambda _: False), missing, self._feeds)
-            results = run_unoptimised(piece, self._feeds)
-            self._values |= {name: [result[at] for result in results] for at, name in enumerate(missing)}
+            arrays = {name for name, x in self._values.items() if isinstance(x[0], np.ndarray)}
+            whole = [name for node in self._theirs if arrays.issuperset(node.makes) for name in node.makes]
+            known = {name: self._values[name] for name in (*self.reference.inputs, *whole)}
+            feeds = [{name: x[call] for name, x in known.items()} for call in range(len(self._feeds))]
+            piece = self.reference.piece(self._leading_to(missing, known), missing, feeds)
+            results = list(map(Unoptimised(piece).run, feeds))
+            self._values |= {name: [result[name] for result in results] for name in missing}
+
+    def _leading_to(self, names: Sequence[str], known: Collection[str]) -> list[Node]:
+        """The reference's nodes between the values that are known and those."""
+        unknown = [node for node in self._theirs if not any(name in known for name in node.makes)]
+        return needed(unknown, names, always=lambda _: False)
 
     def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> OnnxProblem:
         inputs = [name for name in inputs_of(nodes) if name not in self.model.weights]
@@ -50,14 +60,11 @@ class OnnxGraph:
         ]
         their_feeds = [{self._pairs[name]: value for name, value in feed.items()} for feed in feeds]
         counterparts = [self._pairs[name] for name in outputs]
-        open_to_them = [node for node in self._theirs if not set(node.makes) & their_feeds[0].keys()]
-        theirs = needed(open_to_them, counterparts, always=lambda _: False)
-        if self.model is self.reference:
-            theirs = list(nodes)
+        theirs = nodes if self.model is self.reference else self._leading_to(counterparts, their_feeds[0])
         # On a KeyError the reference needs more than these nodes read, so they cannot be judged alone.
         reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
         model = replace(self.model.piece(nodes, outputs, feeds), output_types=self._types_of(outputs))
-        return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts)
+        return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts, is_piece=True)
 
     def _types_of(self, names: Sequence[str]) -> dict[str, int]:
         """As the file declares them, or else as the reference computes them."""

@@ -14,7 +14,8 @@ from firstbad.locate.trial import Trial
 from firstbad.onnx_graphs.graph import OnnxGraph
 from firstbad.onnx_graphs.net import Net, Port
 from firstbad.onnx_graphs.pairing import pair_ports
-from firstbad.onnx_graphs.problem import Feed, OnnxProblem
+from firstbad.onnx_graphs.problem import OnnxProblem
+from firstbad.onnx_graphs.reference import Feed
 
 RANDOM = {
     "RandomNormal",
@@ -66,7 +67,7 @@ class OnnxModel(OnnxProblem):
         same = "The reference is the same file, unoptimised, so a fault of the exporter cannot show."
         return notes + [same] * (self._net is self.reference)
 
-    def graph(self, call: int) -> Graph:
+    def graph(self, call: int, backend: Backend) -> Graph:
         return OnnxGraph(self._net, self.reference, self.reference_feeds)
 
     def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from firstbad.locate.graph import Node, inputs_of
 from firstbad.locate.sources import user_line
 
 VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape"}
-PROTOBUF_LIMIT = 1_500_000_000
+LARGEST_INLINE = 2**16  # bytes
+ALIGNMENT = 64
+PACKED = ("int2", "uint2", "int4", "uint4", "float4", "float6")  # several to a byte, in a file
 Dims = Sequence[int | str | None] | None
 
 
@@ -27,11 +30,15 @@ class Port:
     dims: Dims
     is_sequence: bool = False
 
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Port":
+        return cls(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
 
 @dataclass(frozen=True)
 class Net:
     protos: Sequence[onnx.NodeProto]
-    weights: Mapping[str, Any]  # arrays, or tensors that become arrays
+    weights: Mapping[str, np.ndarray]  # those in external data are mapped, not read
     inputs: Mapping[str, Port]
     outputs: Sequence[str]
     declared: Mapping[str, Port]  # what the file says of each value
@@ -53,6 +60,10 @@ class Net:
                 passes.LiftSubgraphInitializersToMainGraphPass(),
             ):
                 model = step(model).model
+            weights = {
+                name: np.require(value.const_value, requirements="A")
+                for name, value in model.graph.initializers.items()
+            }
         except Exception as error:
             reason = str(error.__cause__ or error).partition("\n")[0]
             raise SetupError(
@@ -61,7 +72,6 @@ class Net:
         graph = model.graph
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         declared = {str(value.name): _port(value) for value in values if value.dtype is not None}
-        weights = {name: value.const_value for name, value in graph.initializers.items()}
         return cls(
             [ir.serde.serialize_node(node) for node in graph],
             weights,
@@ -72,6 +82,7 @@ class Net:
             model.ir_version,
         )
 
+    @cached_property
     def nodes(self) -> list[Node]:
         return [self._node(index, proto) for index, proto in enumerate(self.protos)]
 
@@ -88,7 +99,7 @@ class Net:
             tuple(filter(None, proto.output)),
             scope_of(proto.name, metadata),
             *user_line(metadata.get("pkg.torch.onnx.stack_trace", "")),
-            form=repr((proto.op_type, [str(each) for each in proto.attribute], shapes)),
+            form=repr((proto.op_type, [each.SerializeToString() for each in proto.attribute], shapes)),
             is_view=proto.op_type in VIEWS,
         )
 
@@ -96,10 +107,8 @@ class Net:
         self, nodes: Sequence[Node], outputs: Sequence[str], feeds: Sequence[Mapping[str, Any]]
     ) -> "Net":
         """Those nodes alone. `feeds` has examples of their inputs, for the types and the sizes that vary."""
-        outside = [
-            *inputs_of(nodes),
-            *(name for name in outputs if not any(name in node.makes for node in nodes)),
-        ]
+        made = {name for node in nodes for name in node.makes}
+        outside = [*inputs_of(nodes), *(name for name in outputs if name not in made)]
         weights = {name: self.weights[name] for name in outside if name in self.weights}
         inputs = {
             name: self._port_of(name, [feed[name] for feed in feeds])
@@ -137,13 +146,23 @@ class Net:
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(self.ir_version, 4))
 
     def save(self, path: Path) -> Path:
+        """Large weights go straight from their memory to a file beside it."""
         model = self.proto()
-        arrays = {name: np.asarray(weight) for name, weight in self.weights.items()}
-        model.graph.initializer.extend(
-            onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()
-        )
-        is_large = sum(array.nbytes for array in arrays.values()) > PROTOBUF_LIMIT
-        onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
+        with path.with_suffix(".data").open("wb") as data:
+            for name, array in self.weights.items():
+                is_packed = array.dtype.kind in "OSU" or array.dtype.name.startswith(PACKED)
+                if array.nbytes <= LARGEST_INLINE or is_packed:
+                    model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+                    continue
+                tensor = model.graph.initializer.add(
+                    name=name, data_type=Port.of(array).dtype, dims=array.shape
+                )
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                place = {"offset": data.seek(-data.tell() % ALIGNMENT, 1), "length": array.nbytes}
+                for key, value in {"location": Path(data.name).name, **place}.items():
+                    tensor.external_data.add(key=key, value=str(value))
+                data.write(array.reshape(-1).view(np.uint8).data)
+        path.write_bytes(model.SerializeToString())
         return path
 
 

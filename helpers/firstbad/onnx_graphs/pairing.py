@@ -9,7 +9,7 @@ from firstbad.onnx_graphs.net import Net
 
 
 def pair_values(model: Net, reference: Net) -> dict[str, str]:
-    ours, theirs = model.nodes(), reference.nodes()
+    ours, theirs = model.nodes, reference.nodes
     if model is reference:
         return {name: name for name in (*model.inputs, *(value for node in ours for value in node.makes))}
 

@@ -1,52 +1,23 @@
-"""An ONNX model with its inputs, judged against a reference that runs unoptimised.
-
-ONNX Runtime lacks float64 kernels for many operations, so rounding is measured another way: the reference
-runs again with its inputs and weights moved by one unit in the last place.
-"""
+"""An ONNX model with its inputs, judged against a reference that runs unoptimised."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.compare import EPSILON
-from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.expected import Expected, Later, Leaves
 from firstbad.locate.leaves import leaves
 from firstbad.onnx_graphs.net import Net
+from firstbad.onnx_graphs.reference import DECISIONS, STILL, Feed, Jitter, Unoptimised, decisions
 from firstbad.onnx_graphs.tf32 import as_tf32
 
-Feed = Mapping[str, np.ndarray]
-SMALLEST_WEIGHT = 8  # anything smaller is likely an exponent, a scale or a bound, and must stay as it is
 TF32_UNITS = 2**11  # of float32's last place, in its typical rounding error
-DECISIONS = {"ArgMax", "ArgMin", "TopK", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Floor", "Round"}
 CLOSE_CALL_UNITS = 4
-
-
-def run_unoptimised(net: Net, feeds: Sequence[Feed]) -> list[list[Any]]:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    with tempfile.TemporaryDirectory() as folder:
-        path = net.save(Path(folder) / "reference.onnx")
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return [session.run(list(net.outputs), {name: feed[name] for name in net.inputs}) for feed in feeds]
-
-
-def jittered(array: np.ndarray, seed: int, units: float) -> np.ndarray:
-    """Equal values move alike, so ties stay ties. Whole numbers are exact, and stay."""
-    if array.dtype.name not in ("float16", "float32", "float64") or array.size < SMALLEST_WEIGHT:
-        return array
-    bits = array.view(f"u{array.itemsize}").astype(np.uint32)
-    up = (bits * np.uint32(2654435761 + 40503 * 2 * seed)) >> np.uint32(31)
-    step = array.dtype.type(units * EPSILON[array.dtype.name])
-    with np.errstate(all="ignore"):
-        return np.where(array == np.rint(array), array, array + array * np.where(up, step, -step))
 
 
 @dataclass
@@ -57,6 +28,7 @@ class OnnxProblem:
     reference: Net
     reference_feeds: Sequence[Feed]
     counterparts: Sequence[str]  # the reference's name for each output
+    is_piece: bool = False  # its rounding is measured only if the verdict turns on it
     remarks: list[str] = field(default_factory=list)
     _expected: list[Expected] = field(default_factory=list)
 
@@ -71,25 +43,41 @@ class OnnxProblem:
             def under_tf32(call: int, truncate: bool) -> Expected:
                 return Expected(emulated(truncate)[call], self._expected[call].eager, of_call(shaken, call))
 
-            runs = zip(
-                self._run_reference(), self._run_reference(0, 1), self._run_reference(0, -1), strict=True
-            )
-            for call, (plain, up, down) in enumerate(runs):
-                exact = {name: _nearer(plain[name], up.get(name), down.get(name)) for name in plain}
-                self._expected.append(
-                    Expected(plain, exact, of_call(nudged, call), partial(under_tf32, call))
+            moved = cache(lambda: self._run_reference([Jitter(1), Jitter(-1)]))
+
+            def exact(call: int) -> Leaves:
+                up, down = (calls[call] for calls in moved())
+                return {name: _nearer(x, up.get(name), down.get(name)) for name, x in plain[call].items()}
+
+            (plain,) = self._run_reference([STILL])
+            self._expected = [
+                Expected(
+                    plain[call],
+                    Later(partial(exact, call)) if self.is_piece else exact(call),
+                    of_call(nudged, call),
+                    partial(under_tf32, call),
+                    can_jump=bool(self._decisions),
                 )
+                for call in range(len(plain))
+            ]
         return self._expected
 
+    @cached_property
+    def _decisions(self) -> set[str]:
+        return decisions(self.reference)
+
     def _nudged(self, units: float) -> list[list[Leaves]]:
-        return [self._run_reference(seed, sign * units) for seed in range(3) for sign in (1, -1)]
+        everything = bool(self._decisions)
+        return self._run_reference(
+            [Jitter(sign * units, seed, everything) for seed in range(3) for sign in (1, -1)]
+        )
 
     def _emulate_tf32(self, truncate: bool) -> list[Leaves]:
-        return self._run_reference(net=as_tf32(self.reference, truncate))
+        return self._run_reference([STILL], as_tf32(self.reference, truncate))[0]
 
     def _shaken_like_tf32(self) -> list[list[Leaves]]:
         """Harder for integers alone: in floats, that would pass for a near tie and excuse a fault."""
-        if not any(proto.op_type in DECISIONS for proto in self.reference.protos):
+        if not DECISIONS & self._decisions:
             return []
         hard: list[list[Leaves]] = [
             [{name: x for name, x in found.items() if np.asarray(x).dtype.kind in "biu"} for found in calls]
@@ -97,20 +85,20 @@ class OnnxProblem:
         ]
         return [*self._nudged(TF32_UNITS), *hard]
 
-    def _run_reference(self, seed: int = 0, units: float = 0, net: Net | None = None) -> list[Leaves]:
-        net, feeds = net or self.reference, self.reference_feeds
-        if units:
-            net = replace(
-                net, weights={name: jittered(np.asarray(x), seed, units) for name, x in net.weights.items()}
-            )
-            feeds = [{name: jittered(x, seed, units) for name, x in feed.items()} for feed in feeds]
-        try:
-            results = [dict(zip(net.outputs, values, strict=True)) for values in run_unoptimised(net, feeds)]
-        except Exception:
-            if not units:
-                raise
-            return [{} for _ in feeds]
-        return [self._leaves([result[name] for name in self.counterparts]) for result in results]
+    def _run_reference(self, jitters: Sequence[Jitter], net: Net | None = None) -> list[list[Leaves]]:
+        """For each jitter, the leaves of each call."""
+        reference = Unoptimised(net or self.reference)
+
+        def run(feed: Feed, jitter: Jitter) -> Leaves:
+            try:
+                result = reference.run(feed, jitter)
+            except Exception:
+                if jitter is STILL:
+                    raise
+                return {}  # such as an index that the move put out of range
+            return self._leaves([result[name] for name in self.counterparts])
+
+        return [[run(feed, jitter) for feed in self.reference_feeds] for jitter in jitters]
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         with tempfile.TemporaryDirectory() as folder:
@@ -133,9 +121,9 @@ def _nearer(plain: Any, *moved: Any) -> Any:
     if not isinstance(plain, np.ndarray) or plain.dtype.kind != "f":
         return plain
     usable = [
-        np.where(np.isfinite(each), each, plain)
+        each if np.isfinite(each).all() else np.where(np.isfinite(each), each, plain)
         for each in moved
         if np.shape(each) == plain.shape and each is not None
     ]
     with np.errstate(all="ignore"):
-        return min(usable, key=lambda each: np.nansum(abs(each.astype(float) - plain)), default=plain)
+        return min(usable, key=lambda each: np.nansum(abs(each - plain), dtype=float), default=plain)

@@ -33,11 +33,10 @@ def drafts(
 ) -> Iterator[Draft]:
     model = problem.model
     assert isinstance(model, Net)
-    weights = {name: np.asarray(weight) for name, weight in model.weights.items()}
+    weights = dict(model.weights)
     # The reference shares each weight that it has in common with the model, whatever it is called there.
     theirs = {}
-    for name, weight in problem.reference.weights.items():
-        array = np.asarray(weight)
+    for name, array in problem.reference.weights.items():
         twins = (key for key in (name, *weights) if key in weights and _equal(weights[key], array))
         theirs[name] = next(twins, f"reference {name}")
         weights.setdefault(theirs[name], array)

@@ -28,9 +28,7 @@ CONSTANTS = {
 def as_tf32(net: Net, truncate: bool) -> Net:
     """Matrix products round their operands unless `truncate`, and convolutions always truncate."""
     dtypes = {name: port.dtype for name, port in (*net.declared.items(), *net.inputs.items())}
-    dtypes |= {
-        name: onnx.helper.np_dtype_to_tensor_dtype(np.asarray(x).dtype) for name, x in net.weights.items()
-    }
+    dtypes |= {name: onnx.helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in net.weights.items()}
     is_mixed = bool(
         {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE} & {*dtypes.values()}
     )

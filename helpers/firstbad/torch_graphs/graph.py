@@ -9,7 +9,7 @@ import torch
 
 from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Draft, Given, Node, inputs_of, needed
-from firstbad.torch_compat import dynamic_dims, mark_dynamic
+from firstbad.torch_compat import as_if, dynamic_dims, mark_dynamic
 from firstbad.torch_graphs import repro
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program, makes_of, reads_of, write_program
@@ -22,10 +22,13 @@ Moment = tuple[str, int]  # a value, and how many writes its memory has had
 
 
 class TapeGraph:
-    def __init__(self, problem: TorchProblem, failing: int) -> None:
+    def __init__(self, problem: TorchProblem, failing: int, traces_as: Sequence[str] = ()) -> None:
         self.stateless = problem.stateless
-        tapes = [record(problem.model, call) for call in problem.calls]
-        probes = _at_another_size(problem.model, problem.calls[0]) if len(tapes) == 1 else []
+        try:  # a model may take another path for a tracer, and that is the one that the backend builds
+            with as_if(*traces_as):
+                tapes, probes = _record_all(problem)
+        except Exception:
+            tapes, probes = _record_all(problem)
         steps = merge(tapes + probes)
         if steps is None:
             tapes, probes, steps = [tapes[failing]], [], tapes[failing].steps
@@ -173,6 +176,11 @@ def _play(step: Step, live: dict[str, torch.Tensor]) -> None:
             for ref, x in zip(nested_leaves(step.result), nested_leaves(result), strict=True)
             if ref
         }
+
+
+def _record_all(problem: TorchProblem) -> tuple[list[Tape], list[Tape]]:
+    tapes = [record(problem.model, call) for call in problem.calls]
+    return tapes, _at_another_size(problem.model, problem.calls[0]) if len(tapes) == 1 else []
 
 
 def _at_another_size(model: torch.nn.Module, call: Call) -> list[Tape]:

@@ -78,8 +78,8 @@ class TorchModel(TorchProblem):
             return [f"The model writes to its state ({state}). The export has none, so only outputs count."]
         return []
 
-    def graph(self, call: int) -> Graph:
-        return TapeGraph(self, call)
+    def graph(self, call: int, backend: Backend) -> Graph:
+        return TapeGraph(self, call, backend.traces_as)
 
     def has_module(self, name: str) -> bool:
         return not is_loaded_program(self.model)

@@ -12,7 +12,7 @@ from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.leaves import is_array, leaves
 from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, no_cached_graphs
-from firstbad.torch_graphs.reference import expect
+from firstbad.torch_graphs.reference import expect, expect_of_a_piece
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import fresh, frozen, restoring, state_of, tensors_in
 
@@ -36,7 +36,10 @@ class TorchProblem:
         names: Sequence[str] | None = None,
         stateless: bool = False,
     ) -> None:
-        """`names` labels the outputs. If `stateless`, each call starts afresh and side effects pass."""
+        """`names` labels the outputs of a piece.
+
+        If `stateless`, each call starts afresh and side effects pass.
+        """
         self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
         self.remarks: list[str] = []
         self._expected: list[Expected] | None = None
@@ -44,7 +47,7 @@ class TorchProblem:
 
     def expected(self) -> list[Expected]:
         if self._expected is None:
-            self._expected = expect(self.run_eager)
+            self._expected = (expect if self.names is None else expect_of_a_piece)(self.run_eager)
         return self._expected
 
     def run_eager(self, shadow: Shadow) -> Iterator[Leaves]:

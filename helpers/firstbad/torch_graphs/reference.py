@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from firstbad.locate.compare import compare
-from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.expected import Expected, Later, Leaves
 from firstbad.torch_graphs.close_calls import Nudge
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import frozen
@@ -52,6 +52,25 @@ def expect(run: Callable[[Shadow], Iterable[Leaves]], tf32_truncates: bool | Non
         for call, found in enumerate(run(shadow))
     ]
     return expected
+
+
+def expect_of_a_piece(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expected]:
+    """Most pieces agree with eager so closely that their shadow, which costs twice as much, is never run."""
+    eager = [{name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(widens=False))]
+    shadowed = cache(lambda: expect(run))
+
+    def of_call(call: int) -> Expected:
+        @cache
+        def full() -> Expected:
+            found = shadowed()[call]
+            return found if _repeats(eager[call], found) else Expected(eager[call], eager[call])
+
+        def under_tf32(truncate: bool) -> Expected | None:
+            return emulate(truncate) if (emulate := full().under_tf32) else None
+
+        return Expected(eager[call], Later(lambda: full().exact), lambda: full().other_ways(), under_tf32)
+
+    return list(map(of_call, range(len(eager))))
 
 
 def _repeats(again: Leaves, expected: Expected) -> bool:

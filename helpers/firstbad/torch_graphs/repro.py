@@ -16,7 +16,7 @@ from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
 from firstbad.locate.stand_ins import number_source, sketch
 from firstbad.locate.trial import Trial
-from firstbad.torch_compat import custom_op_kernels
+from firstbad.torch_compat import changed_settings, custom_op_kernels
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program
 
@@ -54,14 +54,15 @@ def drafts(
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
             imports += ["import torch.nn.functional as F"] * ("F." in model)
             kernel_imports, kernels = _custom_ops(nodes)
+            setting_imports, settings = split_imports("\n".join(changed_settings()))
             return render_script(
                 "torch.jinja",
                 made,
                 trial,
                 backend,
                 nodes,
-                imports=imports + kernel_imports,
-                model="\n\n\n".join([*kernels, model]),
+                imports=imports + kernel_imports + setting_imports,
+                model="\n\n\n".join(filter(None, [settings, *kernels, model])),
                 build=build,
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),
                 writes=writes,

@@ -51,13 +51,16 @@ class Shadow(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, nudge: Nudge | None = None, tf32_truncates: bool | None = None) -> None:
+    def __init__(
+        self, nudge: Nudge | None = None, tf32_truncates: bool | None = None, widens: bool = True
+    ) -> None:
         """With a `nudge`, each close call is decided on inputs moved by a few times their rounding error.
 
         Unless `tf32_truncates` is None, the model's own matrix products run in TF32.
+        If it `widens` nothing, it only notes the model's writes and decisions.
         """
         super().__init__()
-        self._nudge, self._tf32_truncates = nudge, tf32_truncates
+        self._nudge, self._tf32_truncates, self._widens = nudge, tf32_truncates, widens
         self._written = WeakIdKeyDictionary()
         self.before_write: Callable[[Any], None] = lambda _: None
         self.made_decisions = False
@@ -98,6 +101,8 @@ class Shadow(TorchDispatchMode):
             self.made_decisions = True
             if self._nudge and not written:
                 return self._nudge.decide(op, args, kwargs, self.of)
+        if not self._widens:
+            return op(*args, **kwargs)
         for tensor in filter(has_shadow, written):
             self._keep(tensor)
         wide = self._run_wide(op, args, kwargs) if all(map(has_shadow, written)) else None
