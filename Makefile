@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test test-releases test-gpu record-gpu lint lab
+.PHONY: report test test-releases test-browser test-gpu record-gpu lint lab bench
 
 report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
@@ -12,6 +12,10 @@ test: $(READY)
 
 test-releases: $(READY)
 	$(BIN)/pytest -m releases
+
+test-browser: $(READY)
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -m browser
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
@@ -27,6 +31,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 lab: $(READY)
 	$(BIN)/firstbad lab

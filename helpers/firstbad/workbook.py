@@ -5,6 +5,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from firstbad.limits import TEXT_BYTES
+
 PACKAGE = Path(__file__).resolve().parent
 ENVIRONMENTS = Path("data/environments.toml")
 
@@ -25,9 +27,16 @@ def root() -> Path:
     return surrounding() or bundled()
 
 
+def read_text(path: Path) -> str:
+    """A file that a person saved: UTF-8 with or without a BOM, or the UTF-16 that PowerShell writes."""
+    TEXT_BYTES.check(path.stat().st_size, path.name)
+    return (content := path.read_bytes()).decode(json.detect_encoding(content))
+
+
 def quoted(name: str) -> dict[str, Any]:
     """Figures from a bug report. They are quotations, never results."""
-    return json.loads((bundled() / "data" / "quoted" / f"{name}.json").read_bytes())
+    own, packaged = (folder / "data" / "quoted" / f"{name}.json" for folder in (root(), bundled()))
+    return json.loads(read_text(own if own.is_file() else packaged))
 
 
 def outputs() -> Path:

@@ -1,23 +1,23 @@
-"""One file for each backend. The contract is in firstbad.locate.backend."""
+"""One file for each backend. The contract is in firstbad.locate.backend.
 
+A file offers its class as FOR_MODELS, or as FOR_ONNX_FILES. None may import torch until it is used.
+"""
+
+import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from firstbad.backends.custom import Custom
 from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend
 
-# name → (for a torch model, for an .onnx file)
-BACKENDS = {
-    "inductor": ("inductor.Inductor", None),
-    "export": ("export.Export", None),
-    "onnxruntime": ("onnx_export.ExportedToOnnxRuntime", "onnx_runtime.OnnxRuntime"),
-    "tensorrt": ("tensorrt_export.ExportedToTensorRT", "tensorrt.TensorRT"),
-    "torch-tensorrt": ("torch_tensorrt.TorchTensorRT", None),
-    "decode": ("decode.Decode", None),
-    "eager": ("eager.Eager", None),
-}
+
+def offered(onnx_file: bool = False) -> dict[str, type[Backend]]:
+    modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    kinds = (getattr(module, "FOR_ONNX_FILES" if onnx_file else "FOR_MODELS", None) for module in modules)
+    return {kind.name: kind for kind in kinds if kind}
 
 
 def backend_for(
@@ -35,16 +35,11 @@ def _plain(choice: str | Callable[..., Any] | Backend | None, onnx_file: bool) -
     if isinstance(choice, Backend):
         return choice
     if callable(choice):
-        from firstbad.backends.custom import Custom
-
         return Custom(choice)
-    name = choice or ("onnxruntime" if onnx_file else "inductor")
-    if name not in BACKENDS:
-        raise unknown("backend", str(name), BACKENDS)
-    place = BACKENDS[name][onnx_file]
-    if place is None:
-        raise SetupError(
-            f"The backend {name!r} needs a torch model. For an .onnx file, use onnxruntime or tensorrt."
-        )
-    module, _, kind = place.partition(".")
-    return getattr(import_module(f"{__name__}.{module}"), kind)()
+    name, kinds = choice or ("onnxruntime" if onnx_file else "inductor"), offered(onnx_file)
+    if name in kinds:
+        return kinds[name]()
+    if name in offered():
+        choices = " or ".join(kinds)
+        raise SetupError(f"The backend {name!r} needs a torch model. For an .onnx file, use {choices}.")
+    raise unknown("backend", str(name), kinds)

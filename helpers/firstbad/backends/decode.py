@@ -15,6 +15,7 @@ MOST_STEPS = 4096
 class Decode(Backend):
     name = "decode"
     title = "Cached decoding"
+    method = "decoding"
 
     steps: int = 16
     cache: str | None = None  # None is each kind in turn
@@ -27,3 +28,6 @@ class Decode(Backend):
             raise SetupError(f"`steps` must be a whole number from 1 to {MOST_STEPS}, not {self.steps!r}.")
         if self.loop is not None and (self.cache or not callable(self.loop)):
             raise SetupError("`loop` must be a function that makes its own cache, so leave out `cache`.")
+
+
+FOR_MODELS = Decode

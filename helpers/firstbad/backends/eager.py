@@ -50,6 +50,7 @@ STAY_WIDE = """    # Their results stay in float32, up to the next layer that ne
 class Eager(Backend):
     name = "eager"
     title = "The narrower dtype"
+    method = "precision"
     sets_dtype = True
 
     dtype: str = "float16"
@@ -73,3 +74,6 @@ class Eager(Backend):
 
     def yardstick(self, expected: Expected) -> Expected:
         return Narrowed(expected.eager, expected.exact, dtype=self.dtype)
+
+
+FOR_MODELS = Eager

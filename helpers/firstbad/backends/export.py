@@ -37,3 +37,6 @@ class Export(TorchBackend):
             "Trace without Dynamo.": Export(strict=False),
         }
         return ((sentence, variant) for sentence, variant in variants.items() if suspects.mended_by(variant))
+
+
+FOR_MODELS = Export

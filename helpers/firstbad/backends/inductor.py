@@ -89,3 +89,6 @@ def _options(wanted: dict[str, Any]) -> dict[str, Any]:
     import torch._inductor
 
     return {key: value for key, value in wanted.items() if key in torch._inductor.list_options()}
+
+
+FOR_MODELS = Inductor

@@ -78,3 +78,6 @@ def _decomposable(names: Sequence[str]) -> tuple[str, ...]:
         return bool(op and torch._decomp.get_decompositions([op]))
 
     return tuple(filter(has_rule, names))
+
+
+FOR_MODELS = ExportedToOnnxRuntime

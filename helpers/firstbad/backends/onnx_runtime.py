@@ -91,3 +91,6 @@ def gentler_sessions(mends: Callable[[OnnxRuntime], bool]) -> Iterator[tuple[str
     yield from (
         (sentence, OnnxRuntime(level)) for level, sentence in LEVELS.items() if mends(OnnxRuntime(level))
     )
+
+
+FOR_ONNX_FILES = OnnxRuntime

@@ -112,3 +112,6 @@ class TensorRT(Backend):
             variant = replace(self, options={**self.options, "level": level})
             if variant != self and suspects.mended_by(variant):
                 yield f"Build at optimisation level {level}.", variant
+
+
+FOR_ONNX_FILES = TensorRT

@@ -14,6 +14,7 @@ from firstbad.locate.backend import Backend, Suspects
 @dataclass(frozen=True)
 class ExportedToTensorRT(TensorRT):
     flattens = True
+    traces_as = ExportedToOnnxRuntime.traces_as
 
     export: OnnxExport = OnnxExport()
 
@@ -45,3 +46,6 @@ class ExportedToTensorRT(TensorRT):
             if suspects.mended_by(variant := replace(self, export=export)):
                 yield sentence, variant
         yield from self._in_the_engine(suspects, suspects.modules, on_pieces=False)
+
+
+FOR_MODELS = ExportedToTensorRT

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from firstbad.backends.export import Export, export_call
 from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend, Suspects
@@ -51,6 +49,7 @@ class TorchTensorRT(Backend):
     title = "Torch-TensorRT"
     packages = ("torch", "torch_tensorrt")
     last_stage = "engine"
+    traces_as = Export.traces_as
     flattens = True
     stateless = True
 
@@ -72,6 +71,8 @@ class TorchTensorRT(Backend):
         Export().warm_up()
 
     def yardstick(self, expected: Expected) -> Expected:
+        import torch
+
         precisions = self.options.get("enabled_precisions", ())
         narrow = next((x for x in ("bfloat16", "float16") if getattr(torch, x) in precisions), None)
         return (
@@ -80,6 +81,8 @@ class TorchTensorRT(Backend):
 
     def remarks(self, compiled: Any) -> list[str]:
         engines = [name for name, _ in compiled.named_children() if "_run_on_acc" in name]
+        import torch
+
         graphs = [each.graph for each in compiled.modules() if isinstance(each, torch.fx.GraphModule)]
         ops = (node.target for graph in graphs for node in graph.nodes)
         fell_back = Counter(str(op.overloadpacket) for op in ops if isinstance(op, torch._ops.OpOverload))
@@ -107,6 +110,8 @@ def _overloads(names: Sequence[str]) -> list[Any]:
             *names,
             *(f"aten._scaled_dot_product_{each}_attention" for each in ("flash", "efficient", "cudnn")),
         ]
+    import torch
+
     packets = [getattr(torch.ops.aten, name.removeprefix("aten."), None) for name in names]
     ops = [getattr(each, name) for each in packets if each is not None for name in each.overloads()]
     return [
@@ -115,6 +120,8 @@ def _overloads(names: Sequence[str]) -> list[Any]:
 
 
 def _source(value: Any) -> str:
+    import torch
+
     if isinstance(value, set | frozenset):
         return f"{{{', '.join(sorted(map(_source, value)))}}}" if value else "set()"
     if isinstance(value, list | tuple):
@@ -126,3 +133,6 @@ def _source(value: Any) -> str:
     raise SetupError(
         f"The setting {value!r} cannot be written into a script. Use plain values and torch's dtypes."
     )
+
+
+FOR_MODELS = TorchTensorRT

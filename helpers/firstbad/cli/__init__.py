@@ -7,6 +7,7 @@ import click
 from firstbad.cli.bisect import bisect
 from firstbad.cli.diagnose import diagnose, new
 from firstbad.cli.envs import envs, lab
+from firstbad.cli.init import init
 from firstbad.cli.run import report, run
 from firstbad.errors import SetupError
 
@@ -30,7 +31,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[run, diagnose, bisect, new, report, envs, lab],
+    commands=[run, diagnose, bisect, new, report, envs, lab, init],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="firstbad")

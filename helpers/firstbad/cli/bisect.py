@@ -1,13 +1,12 @@
 """firstbad bisect"""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
 
 from firstbad import workbook
-from firstbad.cli.sweeping import machines, staging, sweep_options
+from firstbad.cli.sweeping import Sweeping, staging, sweep_options
 from firstbad.errors import SetupError
 
 STORED = "bisect.json"
@@ -29,19 +28,7 @@ STORED = "bisect.json"
 @click.option("--cache", metavar="KIND")
 @sweep_options
 def bisect(
-    target: str,
-    package: str,
-    first: str,
-    last: str,
-    env: str | None,
-    parameters: tuple[tuple[str, str], ...],
-    out: Path | None,
-    jobs: int | None,
-    scheduler: str | None,
-    timeout: float,
-    memory: float | None,
-    force: bool,
-    **options: Any,
+    target: str, package: str, first: str, last: str, env: str | None, how: Sweeping, **options: Any
 ) -> None:
     """Find each release at which the outcome changes.
 
@@ -49,12 +36,11 @@ def bisect(
     """
     from firstbad.sweep import environments, investigations, releases, targets
     from firstbad.sweep.bisection import TELLS, Bisection
-    from firstbad.sweep.job import Job, Limits
 
     notebook, given = targets.as_notebook(
         target, package, {k: x for k, x in options.items() if x is not None}
     )
-    (grid,) = investigations.assign([notebook], parameters)
+    (grid,) = investigations.assign([notebook], how.parameters)
     bases = environments.resolve([env]) if env else [None]
     if len(grid) > 1 or len(bases) > 1:
         raise SetupError(
@@ -69,7 +55,7 @@ def bisect(
     from firstbad.report.summary import fix_words
     from firstbad.sweep.run import sweep
 
-    out = out or workbook.unused_folder(workbook.outputs(), "bisect")
+    out = how.out or workbook.unused_folder(workbook.outputs(), "bisect")
     folder.check_writable(out, [STORED])
     click.echo(f"{len(search.releases)} releases of {package}.")
     runs = {}
@@ -78,11 +64,8 @@ def bisect(
             while indices := search.next_round():
                 versions = [search.releases[at] for at in indices]
                 places = [releases.with_release(bases[0], package, version) for version in versions]
-                work = [
-                    Job(notebook, place, given | grid[0], Limits(timeout, memory), force=force)
-                    for place in places
-                ]
-                ended = sweep(work, staged, machines(scheduler, jobs, work[0].needs_gpu), progress)
+                work = [how.job(notebook, place, given | grid[0]) for place in places]
+                ended = sweep(work, staged, how.machines(work), progress)
                 for at, version, run in zip(indices, versions, ended, strict=True):
                     runs[at] = releases.as_evidence(run, package, version)
                     search.tried[at] = runs[at].outcome

@@ -27,7 +27,12 @@ FILE = click.Path(path_type=Path)
     metavar="MODEL",
     help="The .onnx file to judge by.  [default: the same one, unoptimised]",
 )
-@click.option("--inputs", type=FILE, metavar="FILE", help="An .npz file, or Polygraphy's JSON.")
+@click.option(
+    "--inputs",
+    type=FILE,
+    metavar="FILE",
+    help="An .npy, .npz, .safetensors or .pt file, or Polygraphy's JSON.",
+)
 @click.option("--dtype", metavar="DTYPE", help="Cast the model and its inputs: float32, float16 or bfloat16.")
 @click.option("--steps", type=int, metavar="N", help="For decode: steps after the prompt.  [default: 16]")
 @click.option("--cache", metavar="KIND", help="For decode: static or dynamic.  [default: both]")

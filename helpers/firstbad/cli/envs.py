@@ -1,6 +1,5 @@
 """firstbad envs, and firstbad lab"""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -8,7 +7,7 @@ import sys
 import click
 
 from firstbad import workbook
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, not_installed
 
 
 @click.group(invoke_without_command=True)
@@ -84,8 +83,8 @@ def lab(jupyter_options: tuple[str, ...]) -> None:
     from firstbad.sweep.install import prepare
     from firstbad.sweep.kernels import write_kernel
 
-    if not importlib.util.find_spec("jupyterlab"):
-        raise SetupError("JupyterLab is not installed. Run `pip install jupyterlab`.")
+    if absent := not_installed("jupyterlab"):
+        raise SetupError(absent)
     kernels = cache_folder() / "jupyter" / digest(str(workbook.PACKAGE), str(workbook.root()))
     shutil.rmtree(kernels, ignore_errors=True)
     named = [each for each in Catalogue.load().environments.values() if each.is_built]

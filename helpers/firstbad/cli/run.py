@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from firstbad import workbook
-from firstbad.cli.sweeping import machines, out_option, staging, sweep_options
+from firstbad.cli.sweeping import Sweeping, out_option, staging, sweep_options
 from firstbad.errors import SetupError
 
 MOST_RUNS = 10_000
@@ -19,37 +19,25 @@ MOST_RUNS = 10_000
     "envs",
     multiple=True,
     metavar="ENV",
-    help="A name in data/environments.toml, requirements ('torch==2.10.0') or a Python's path. Repeatable.",
+    help="A name in data/environments.toml, requirements ('torch==2.10.0', a .txt) or a Python. Repeatable.",
 )
 @sweep_options
 @click.option("--record", is_flag=True, help="On a GPU machine: also keep the verdicts in data/recorded/.")
-def run(
-    notebooks: tuple[str, ...],
-    envs: tuple[str, ...],
-    parameters: tuple[tuple[str, str], ...],
-    out: Path | None,
-    jobs: int | None,
-    scheduler: str | None,
-    timeout: float,
-    memory: float | None,
-    force: bool,
-    record: bool,
-) -> None:
+def run(notebooks: tuple[str, ...], envs: tuple[str, ...], how: Sweeping, record: bool) -> None:
     """Run notebooks across releases, and write a report.
 
     A NOTEBOOK is a path, or the stem of one in notebooks/. By default, every investigation runs in the
     default set of environments. Exits 0 unless a run is an `error`: a reproduced bug is a result.
     """
     from firstbad.sweep import environments, gpu, investigations
-    from firstbad.sweep.job import Job, Limits
 
-    if record and (scheduler or not gpu.gpu()):
+    if record and (how.scheduler or not gpu.gpu()):
         raise SetupError("--record keeps what this machine's GPU did. Run it on one, with no --scheduler.")
     found, places = investigations.find(notebooks), environments.resolve(envs)
-    grids = investigations.assign(found, parameters, MOST_RUNS // len(places))
+    grids = investigations.assign(found, how.parameters, MOST_RUNS // len(places))
     recorded = gpu.recorded_runs({each.name for each in found})
     work = [
-        Job(each, place, point, Limits(timeout, memory), len(grid) > 1, force)
+        how.job(each, place, point, len(grid) > 1)
         for place in places
         for each, grid in zip(found, grids, strict=True)
         for point in grid
@@ -60,13 +48,11 @@ def run(
     from firstbad.report.pages import index_page
     from firstbad.sweep.run import sweep
 
-    out = out or workbook.unused_folder(workbook.outputs(), "run")
+    out = how.out or workbook.unused_folder(workbook.outputs(), "run")
     folder.check_writable(out, [job.stem + kind for job in work for kind in (".ipynb", ".html")])
     with staging() as staged:
         with SweepProgress(len(work)) as progress:
-            runs = sweep(
-                work, staged, machines(scheduler, jobs, any(job.needs_gpu for job in work)), progress
-            )
+            runs = sweep(work, staged, how.machines(work), progress)
         print_runs(runs)
         if folder.earlier_files(out) and all(each.outcome == "error" and not each.page for each in runs):
             raise SetupError(f"Nothing could run, so the report in {out} is left as it was.")

@@ -1,17 +1,20 @@
 """What `run` and `bisect` share: their options, and where their jobs go."""
 
+import functools
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
+    from firstbad.sweep.job import Job
     from firstbad.sweep.run import Machines
 
 GIB_PER_RUN = 2
@@ -53,24 +56,47 @@ OPTIONS = [
 ]
 
 
-def sweep_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(OPTIONS):
-        command = option(command)
-    return command
+@dataclass(frozen=True)
+class Sweeping:
+    """The values of those options."""
+
+    parameters: tuple[tuple[str, str], ...]
+    out: Path | None
+    jobs: int | None
+    scheduler: str | None
+    timeout: float
+    memory: float | None
+    force: bool
+
+    def job(self, notebook: Any, place: Any, parameters: dict[str, Any], in_a_grid: bool = False) -> "Job":
+        from firstbad.sweep.job import Job, Limits
+
+        return Job(notebook, place, parameters, Limits(self.timeout, self.memory), in_a_grid, self.force)
+
+    def machines(self, work: Sequence["Job"]) -> "Machines":
+        import psutil
+
+        from firstbad.sweep.cluster import Cluster
+        from firstbad.sweep.gpu import gpu
+        from firstbad.sweep.run import ThisMachine
+
+        if self.scheduler:
+            return Cluster(self.scheduler)
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        affordable = min(cores, psutil.virtual_memory().available // (GIB_PER_RUN << 30))
+        on_the_gpu = any(job.needs_gpu for job in work) and gpu()
+        return ThisMachine(self.jobs or (1 if on_the_gpu else max(1, affordable)))
 
 
-def machines(scheduler: str | None, jobs: int | None, on_a_gpu: bool = False) -> "Machines":
-    import psutil
+def sweep_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options, and hands them to the command as `how`."""
 
-    from firstbad.sweep.cluster import Cluster
-    from firstbad.sweep.gpu import gpu
-    from firstbad.sweep.run import ThisMachine
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        how = Sweeping(**{each.name: given.pop(each.name) for each in fields(Sweeping)})
+        command(how=how, **given)
 
-    if scheduler:
-        return Cluster(scheduler)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    affordable = min(cores, psutil.virtual_memory().available // (GIB_PER_RUN << 30))
-    return ThisMachine(jobs or (1 if on_a_gpu and gpu() else max(1, affordable)))
+    return functools.reduce(lambda inner, option: option(inner), reversed(OPTIONS), gathered)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from firstbad.diagnosis.steps import work_out
 from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend
 from firstbad.locate.isolate import Died, isolated
-from firstbad.models.load import is_onnx
+from firstbad.models.forms import is_onnx
 from firstbad.report.status import Status
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")

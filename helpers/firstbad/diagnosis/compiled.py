@@ -18,7 +18,7 @@ from firstbad.locate.remedy import stage_of, work_around, write_repro
 from firstbad.locate.search import Fault, Search
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
-from firstbad.models.load import is_onnx
+from firstbad.models.forms import is_onnx
 from firstbad.records import Culprit
 
 MOST_OPS = 12

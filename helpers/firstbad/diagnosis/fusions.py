@@ -15,7 +15,7 @@ from firstbad.diagnosis.request import Request
 from firstbad.errors import SetupError
 from firstbad.locate.failure import Failure
 from firstbad.locate.isolate import Died, isolated
-from firstbad.models.load import existing, is_onnx
+from firstbad.models.forms import existing, is_onnx
 from firstbad.onnx_graphs.net import scope_of
 from firstbad.report import html
 from firstbad.report.plots import Plot, label, plain

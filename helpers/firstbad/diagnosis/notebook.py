@@ -8,7 +8,7 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from firstbad import workbook
-from firstbad.backends import BACKENDS
+from firstbad.backends import offered
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.errors import SetupError
 
@@ -59,7 +59,7 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
     imports, defined = _parts(script)
     names = {name for own, _ in defined for name in own}
     is_onnx, is_decode = "faulty" in names, diagnosis.backend == "decode"
-    known = diagnosis.backend in BACKENDS
+    known = diagnosis.backend in offered()
     parameters = f'backend = "{diagnosis.backend}"  # What to judge the repro on.' if known else ""
     if "values_folder" in script:
         parameters += '\nvalues_folder = "."  # Where the file of real values is.'

@@ -3,17 +3,18 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, not_installed
+from firstbad.limits import CALLS
 from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Model
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.sources import shorten
+from firstbad.models.forms import existing, is_onnx, is_pretrained
 from firstbad.models.inputs import read_inputs
-from firstbad.models.load import as_calls, as_module, existing, is_onnx, load_torch
+from firstbad.models.load import as_calls, as_module, load_torch
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,8 @@ class Request:
     def absent(self) -> str:
         """What is not installed, and how to install it."""
         own = ["onnx", "onnx_ir", "onnxruntime"] if is_onnx(self.model) else ["torch"]
-        own += ["transformers"] * (self.is_named and str(self.model).startswith("hf:"))
-        absent = [name for name in dict.fromkeys([*own, *self.backend.needs()]) if not find_spec(name)]
-        install = f"pip install {' '.join(absent).replace('_', '-')}"
-        return f"{absent[0]} is not installed. Run `{install}`." if absent else ""
+        own += ["transformers"] * (self.is_named and is_pretrained(str(self.model)))
+        return not_installed(*own, *self.backend.needs())
 
     def load(self) -> Model:
         return self._load_onnx() if is_onnx(self.model) else self._load_torch()
@@ -56,16 +55,14 @@ class Request:
             raise SetupError("An .onnx file has its dtypes built in. Leave out --dtype, or export it again.")
         if self.reference and not is_onnx(self.reference):
             raise SetupError("The reference of an .onnx file must be another .onnx file.")
-        given = self.args or self.kwargs
-        feeds = (
-            read_inputs(existing(self.inputs))
-            if self.inputs
-            else [given]
-            if isinstance(given, Mapping)
-            else given
-        )
-        if feeds and not all(isinstance(feed, Mapping) for feed in feeds):
-            raise SetupError("The inputs of an .onnx file must be a dict of arrays, or a list of those.")
+        given = self.kwargs if isinstance(self.args, tuple) and not self.args else self.args
+        calls = read_inputs(existing(self.inputs), as_torch=False) if self.inputs else given
+        feeds = [] if calls is None else calls if isinstance(calls, list) else [calls]
+        if not all(isinstance(feed, Mapping | tuple) for feed in feeds):
+            raise SetupError(
+                "The inputs of an .onnx file must be a dict or tuple of arrays, or a list of those."
+            )
+        CALLS.check(len(feeds), "The list of inputs")
         return OnnxModel(
             existing(self.model), existing(self.reference) if self.reference else None, feeds or None
         )
@@ -83,11 +80,7 @@ class Request:
             )
         model, inputs = load_torch(str(self.model)) if self.is_named else (self.model, self.args)
         if self.inputs:
-            feeds = [
-                {key: torch.from_numpy(x) for key, x in feed.items()}
-                for feed in read_inputs(existing(self.inputs))
-            ]
-            inputs = [tuple(feed.values()) if "arr_0" in feed else feed for feed in feeds]
+            inputs = read_inputs(existing(self.inputs), as_torch=True)
         elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
             inputs = self.args
         module, calls = as_module(model), mark_varying(as_calls(inputs, self.kwargs))

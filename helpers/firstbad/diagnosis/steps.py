@@ -8,10 +8,7 @@ from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.isolate import Tell, can_fork
 from firstbad.locate.lab import Lab
-from firstbad.models.load import is_onnx
-
-# These two compile nothing, so they have no graph to cut.
-OWN_METHODS = {"eager": "precision", "decode": "decoding"}
+from firstbad.models.forms import is_onnx
 
 
 def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
@@ -28,7 +25,7 @@ def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
 
         if refusal := fails_in_eager(request, model):
             return refusal
-    method = import_module(f"firstbad.diagnosis.{OWN_METHODS.get(lab.backend.name, 'compiled')}")
+    method = import_module(f"firstbad.diagnosis.{lab.backend.method}")
     for found in method.investigate(request, model, lab):
         diagnosis = replace(found, full_builds=lab.full_builds, builds=lab.builds)
         tell(diagnosis)

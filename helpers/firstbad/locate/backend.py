@@ -29,6 +29,7 @@ class Backend:
     name: ClassVar[str]
     title: ClassVar[str]  # how a sentence refers to it
     packages: ClassVar[tuple[str, ...]] = ("torch",)
+    method: ClassVar[str] = "compiled"  # the file in firstbad.diagnosis that investigates it
     last_stage: ClassVar[str | None] = None
     flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
     stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs

@@ -12,7 +12,7 @@ from firstbad.locate.leaves import as_array, dtype_name, is_array
 
 Leaves = Mapping[str, Any]
 AFTER_THE_CALL = "after the call, "  # starts the name of a leaf that is a side effect
-# Of the least that is ever allowed. A result so near eager passes, whatever its own error turns out to be.
+# Of the least that is ever allowed. A result this near to eager passes, whatever eager's own error is.
 SURELY_ROUNDING = 0.6
 FAR = 30.0  # times what rounding explains: only a close call could account for that
 

@@ -48,3 +48,9 @@ def as_array(value: Any) -> np.ndarray:
     if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16 or float8
         value = value.float()
     return value.to_dense().numpy(force=True)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """With its own dtype, in the byte order of this machine."""
+    array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

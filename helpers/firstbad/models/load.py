@@ -5,11 +5,14 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstbad.errors import SetupError, unknown
+from firstbad.limits import CALLS
 from firstbad.locate.sources import shorten
+from firstbad.models.forms import existing, is_pretrained
 
 if TYPE_CHECKING:
     import torch
@@ -20,24 +23,9 @@ FORMS = "file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Fac
 INPUT_FORMS = "a tuple, a dict of keywords, or a list of those"
 
 
-def is_onnx(model: Any) -> bool:
-    return (
-        isinstance(model, str | Path)
-        and str(model).lower().endswith(".onnx")
-        and not str(model).startswith("hf:")
-    )
-
-
-def existing(path: str | Path) -> Path:
-    found = Path(path).expanduser().absolute()
-    if not found.is_file():
-        raise SetupError(f"There is no file {path}. Check the path.")
-    return found
-
-
 def load_torch(name: str) -> tuple[Any, Any]:
     """The model and inputs that a MODEL other than an .onnx file stands for."""
-    if name.startswith("hf:") or (Path(name).expanduser() / "config.json").is_file():
+    if is_pretrained(name):
         from firstbad.models.hugging_face import load_pretrained
 
         return load_pretrained(name.removeprefix("hf:"))
@@ -51,13 +39,21 @@ def load_torch(name: str) -> tuple[Any, Any]:
 
 
 def _call_builder(path: Path, function: str) -> tuple[Any, Any]:
-    name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "firstbad_user_model"
+    # Inside a package, it is imported as a part of that, so that its relative imports work.
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), path.parents))
+    name = ".".join([*(folder.name for folder in reversed(packages)), path.stem])
+    if not all(map(str.isidentifier, name.split("."))) or name.partition(".")[0] in sys.modules:
+        name = "firstbad_user_model"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that it can import its neighbours
+    sys.path[1:1] = [str(folder.parent) for folder in packages[-1:]]
     sys.argv[:] = [str(path)]
-    _users_code(lambda: spec.loader.exec_module(module), path)  # type: ignore[union-attr]
+    if "." in name:
+        module = _users_code(lambda: importlib.import_module(name), path)
+    else:
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        _users_code(lambda: spec.loader.exec_module(module), path)  # type: ignore[union-attr]
     if not callable(getattr(module, function, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == name]
         functions = [key for key in own if not isinstance(vars(module)[key], type)]
@@ -142,6 +138,7 @@ def as_calls(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list["Call
 
     if inputs is None or (isinstance(inputs, list) and not inputs):
         raise SetupError(f"There are no inputs. Give {INPUT_FORMS}.")
+    CALLS.check(len(inputs) if isinstance(inputs, list) else 1, "The list of inputs")
     calls = [one(each) for each in (inputs if isinstance(inputs, list) else [inputs])]
     order = list(calls[0].kwargs)  # an export takes its keywords in one order
     return [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
 from firstbad.locate.failure import Failure
 from firstbad.locate.graph import Graph, Problem
+from firstbad.locate.leaves import as_numpy
 from firstbad.locate.trial import Trial
 from firstbad.onnx_graphs.graph import OnnxGraph
 from firstbad.onnx_graphs.net import Net, Port
@@ -31,15 +33,15 @@ DYNAMIC_SIZE = 8
 class OnnxModel(OnnxProblem):
     is_dynamic = False  # an .onnx file needs no word on its shapes
 
-    def __init__(self, path: Path, reference: Path | None, feeds: Sequence[Feed] | None) -> None:
+    def __init__(self, path: Path, reference: Path | None, given: Sequence[Any] | None) -> None:
         self._net = net = Net.load(path)
         theirs = Net.load(reference) if reference else net
         if (len(net.inputs), len(net.outputs)) != (len(theirs.inputs), len(theirs.outputs)):
             raise SetupError(
                 "The reference has another number of inputs or outputs. Give one of the same model."
             )
-        self._made_up = feeds is None
-        feeds = [_fitted(feed, net.inputs) for feed in feeds or [_example(net.inputs)]]
+        self._made_up = given is None
+        feeds = [_fitted(feed, net.inputs) for feed in given or [_example(net.inputs)]]
         inputs = pair_ports(list(net.inputs), list(theirs.inputs))
         their_feeds = [{inputs[name]: value for name, value in feed.items()} for feed in feeds]
         counterparts = list(pair_ports(net.outputs, theirs.outputs).values())
@@ -103,9 +105,13 @@ def _example(ports: Mapping[str, Port]) -> Feed:
     return feed
 
 
-def _fitted(feed: Feed, ports: Mapping[str, Port]) -> Feed:
-    if list(feed) == [f"arr_{at}" for at in range(len(ports))]:  # numpy.savez with no names
-        feed = dict(zip(ports, feed.values(), strict=True))
+def _fitted(given: Feed | tuple[Any, ...], ports: Mapping[str, Port]) -> Feed:
+    if isinstance(given, tuple) and len(given) != len(ports):
+        raise SetupError(
+            f"The model takes {list(ports)}, but the inputs are {len(given)} arrays with no names."
+        )
+    named = zip(ports, given, strict=True) if isinstance(given, tuple) else given.items()
+    feed = {name: as_numpy(value) for name, value in named}
     if feed.keys() != ports.keys():
         raise SetupError(
             f"The model takes {list(ports)}, but the inputs are {list(feed)}. Save them by its names."

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from firstbad.errors import SetupError
+from firstbad.limits import ONNX_BYTES, ONNX_NODES
 from firstbad.locate.graph import Node, inputs_of
 from firstbad.locate.sources import user_line
 
@@ -48,8 +49,10 @@ class Net:
 
     @classmethod
     def load(cls, path: Path) -> "Net":
+        ONNX_BYTES.check(path.stat().st_size, path.name)
         try:
-            model = ir.load(path)
+            model = ir.load(path, format="protobuf")
+            ONNX_NODES.check(len(model.graph), path.name)
             if not model.graph.outputs:
                 raise ValueError("it has no outputs")
             for step in (
@@ -64,6 +67,11 @@ class Net:
                 name: np.require(value.const_value, requirements="A")
                 for name, value in model.graph.initializers.items()
             }
+        except FileNotFoundError as error:
+            lost = Path(error.filename).name
+            raise SetupError(f"{path.name} keeps its weights in {lost}, which is not beside it.") from error
+        except SetupError:
+            raise
         except Exception as error:
             reason = str(error.__cause__ or error).partition("\n")[0]
             raise SetupError(

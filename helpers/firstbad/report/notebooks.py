@@ -12,11 +12,12 @@ from nbformat import NotebookNode
 from firstbad.errors import SetupError
 from firstbad.records import VERDICT_MIME, Run, check_format
 from firstbad.report.privacy import Scrubber
+from firstbad.workbook import read_text
 
 
 def read_notebook(path: Path) -> NotebookNode:
     try:
-        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        notebook = nbformat.reads(read_text(path), as_version=4)
         if not all(isinstance(cell.source, str) and cell.cell_type for cell in notebook.cells):
             raise ValueError("a cell has no source")
     except (OSError, ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:

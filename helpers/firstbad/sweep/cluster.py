@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, not_installed
 from firstbad.records import Outcome, Run
 from firstbad.sweep.job import Job
 from firstbad.sweep.run import Progress, perform
@@ -35,10 +35,10 @@ class Cluster:
     address: str
 
     def results(self, jobs: Sequence[Job], progress: Progress) -> Iterator[tuple[int, Result]]:
-        try:
-            from distributed import Client, Event
-        except ImportError:
-            raise SetupError("--scheduler needs Dask. Run `pip install distributed`.") from None
+        if absent := not_installed("distributed"):
+            raise SetupError(f"--scheduler needs Dask. {absent}")
+        from distributed import Client, Event
+
         try:
             client = Client(self.address, timeout=10, set_as_default=False)
         except (OSError, ValueError) as error:

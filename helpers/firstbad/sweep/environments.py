@@ -78,20 +78,33 @@ def built() -> Iterator[Environment]:
             yield environment
 
 
+def _requirements_in(text: str) -> Iterator[str]:
+    """One to a line as in a requirements file, or several with spaces or commas between them."""
+    for line in re.sub(r"(^|\s)#.*", "", text.lstrip("\ufeff")).splitlines():
+        if ";" in line or " @ " in line:
+            yield line.strip()
+        else:
+            tight = re.sub(r"\s*(===?|[<>!~]=?)\s*", r"\1", line.strip())
+            yield from filter(None, re.split(r"\s*,\s*(?=[A-Za-z]|$)(?![^\[]*\])|\s+", tight))
+
+
 def parse_requirements(text: str) -> tuple[str, ...]:
     """Requirements as people type them, with the workbench's torch, transformers and ONNX unless named."""
-    tight = re.sub(r"\s*(===?|[<>!~]=?)\s*", r"\1", text.strip())
     asked: dict[str, str] = {}
-    for word in filter(None, re.split(r"\s*,\s*(?=[A-Za-z]|$)(?![^\[]*\])|\s+", tight)):
+    for word in _requirements_in(text):
         try:
             package = package_of(word)
         except InvalidRequirement:
             raise SetupError(f"{word!r} is not a requirement. Write it like torch==2.10.0.") from None
+        if (marker := Requirement(word).marker) and not marker.evaluate({"python_version": PYTHON}):
+            continue
         if package in asked:
-            raise SetupError(f"{text!r} names {package} twice. Give each release its own environment.")
-        asked[package] = str(Requirement(word))
+            raise SetupError(f"The requirements name {package} twice. Give each release its own environment.")
+        asked[package] = str(Requirement(word.partition(";")[0].strip()))
     pins = [Requirement(line) for line in metadata.requires("firstbad") or ()]
-    defaults = {pin.name: f"{pin.name}{pin.specifier}" for pin in pins if pin.name in ALWAYS_PRESENT}
+    defaults = {
+        pin.name: f"{pin.name}{pin.specifier}" for pin in pins if pin.name in ALWAYS_PRESENT and pin.specifier
+    }
     if ONNX & asked.keys():
         defaults |= {
             name: name for name in ONNX
@@ -114,7 +127,7 @@ class Catalogue:
     def load(cls) -> "Catalogue":
         path = workbook.root() / workbook.ENVIRONMENTS
         try:
-            return cls._parse(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+            return cls._parse(tomllib.loads(workbook.read_text(path)))
         except (OSError, ValueError, SetupError) as error:
             raise SetupError(f"{path}: {str(error).rstrip('.')}. Mend the file, then try again.") from error
 
@@ -129,7 +142,7 @@ class Catalogue:
                 case {"requirements": str(text), **rest} if not rest:
                     environments[name] = Environment(name, parse_requirements(text))
                 case {"requirements": list(lines), **rest} if not rest:
-                    environments[name] = Environment(name, parse_requirements(" ".join(map(str, lines))))
+                    environments[name] = Environment(name, parse_requirements("\n".join(map(str, lines))))
                 case _:
                     form = '"NAME" = { requirements = "torch==2.10.0" }'
                     raise ValueError(f"environment {name!r} must have the form {form}, with NAME in quotes")
@@ -155,12 +168,19 @@ def _resolve_one(text: str, catalogue: Catalogue) -> list[Environment]:
     if text in catalogue.sets:
         return [catalogue.environments[name] for name in catalogue.sets[text]]
     path = os.path.expanduser(text)  # noqa: PTH111  Path would drop the ./ of ./python
+    if path.lower().endswith((".txt", ".in")):
+        try:
+            return [Environment(Path(path).name, parse_requirements(workbook.read_text(Path(path))))]
+        except (OSError, ValueError, SetupError) as error:
+            raise SetupError(f"{text} cannot be read as requirements: {error}") from error
     python = shutil.which(f"{path}/bin/python") or shutil.which(path)
     if text and python and (os.sep in text or Path(python).name.startswith("python")):
         # Not resolved: a virtual environment's Python is a link to another one.
         return [Environment(text, python=Path(python).absolute())]
     if re.search("[=<>]", text):
-        return [Environment(text, parse_requirements(text))]
+        return [
+            Environment(" ".join(_requirements_in(text)) if "\n" in text else text, parse_requirements(text))
+        ]
     if earlier := [each for each in built() if each.name == text]:
         return earlier[:1]  # named in another workbook
     if os.sep in text:

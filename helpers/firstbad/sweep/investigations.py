@@ -34,7 +34,7 @@ class Investigation:
         cells = [cell.source for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
         needs_compiler = notebook.metadata.get("firstbad", {}).get("needs_compiler", False)
         defaults = _defaults(cells[0], path) if cells else {}
-        return cls(path, title_of(notebook), defaults, needs_compiler, path.read_text(encoding="utf-8-sig"))
+        return cls(path, title_of(notebook), defaults, needs_compiler, workbook.read_text(path))
 
 
 def _defaults(source: str, path: Path) -> dict[str, Any]:

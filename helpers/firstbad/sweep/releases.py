@@ -55,7 +55,7 @@ def with_release(base: Environment | None, package: str, version: str) -> Enviro
     displaced = ONNX if name in ONNX else {name}
     others = [each for each in base.requirements if package_of(each) not in displaced] if base else []
     return Environment(
-        f"{base.name} {wanted}" if base else wanted, parse_requirements(" ".join([*others, wanted]))
+        f"{base.name} {wanted}" if base else wanted, parse_requirements("\n".join([*others, wanted]))
     )
 
 

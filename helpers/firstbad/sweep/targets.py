@@ -8,6 +8,7 @@ import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from firstbad.errors import SetupError
+from firstbad.models.forms import is_pretrained
 from firstbad.sweep import investigations
 from firstbad.sweep.investigations import Investigation
 
@@ -23,11 +24,7 @@ record(diagnose(target, verdict_only=True, **options), package=package)"""
 def as_notebook(target: str, package: str, options: dict[str, Any]) -> tuple[Investigation, dict[str, Any]]:
     """The notebook and its parameters. `options` are those of `diagnose`, for a MODEL."""
     file = Path(target.rpartition(":")[0] if ".py:" in target else target).expanduser()
-    is_model = (
-        target.startswith("hf:")
-        or file.suffix.lower() in (".py", ".pt2", ".onnx")
-        or (file / "config.json").is_file()
-    )
+    is_model = is_pretrained(target) or file.suffix.lower() in (".py", ".pt2", ".onnx")
     if is_model and not target.startswith("hf:") and not file.exists():
         raise SetupError(f"There is no file {file}. Check the path.")
     is_script = is_model and target.endswith(".py") and not _has_a_builder(file)
