@@ -10,6 +10,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads must not spin on the other worker's core
 ROOT = Path(__file__).parent.parent
+OLDER = "torch2.10-transformers4.47"
 # A verdict that needs no torch, so that the tests of the sweep itself are quick.
 VERDICT = """
 from types import SimpleNamespace

@@ -36,6 +36,10 @@ def misfit():
 """
 
 
+def pool(x):  # pytorch#105349
+    return F.avg_pool2d(x, 3, stride=1, padding=1, divisor_override=2)
+
+
 @pytest.fixture
 def model_file(tmp_path):
     path = tmp_path / "my model.py"
@@ -121,9 +125,6 @@ def test_export_stops_at_a_branch_on_a_value():
 
 
 def test_a_saved_program_keeps_its_modules_and_lines(tmp_path):
-    def pool(x):  # pytorch#105349
-        return F.avg_pool2d(x, 3, stride=1, padding=1, divisor_override=2)
-
     torch.export.save(torch.export.export(Host(d=pool), inputs()), tmp_path / "model.pt2")
     found = diagnose(tmp_path / "model.pt2", backend="onnxruntime", progress=False)
     assert (blamed(found), found.stage) == ([("blocks.d", ["aten.avg_pool2d"])], "exporter")
@@ -152,3 +153,46 @@ def test_a_saved_hugging_face_folder_gets_inputs_of_its_kind(family, tmp_path):
     )
     found = diagnose(tmp_path, backend=lambda model: model, progress=False)
     assert found.outcome == "clean", found
+
+
+def only_in_eager(guard):
+    def middle(x):
+        if not guard(x) and (x > 1e6).any():  # no export could take this branch on a value
+            raise ValueError("too large")
+        return x.tanh()
+
+    return middle
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [lambda _: torch.compiler.is_compiling(), lambda x: type(x) is not torch.Tensor],
+    ids=["flag", "type"],
+)
+def test_code_that_no_tracer_runs_is_not_blamed(guard):
+    model = Host(a=only_in_eager(guard), d=pool)
+    found = diagnose(model, inputs(), backend="onnxruntime", locate_only=True)
+    assert blamed(found) == [("blocks.d", ["aten.avg_pool2d"])]
+
+
+def test_a_repro_carries_the_compilers_settings():
+    from torch._inductor import config
+
+    with config.patch({"cpp.inject_log1p_bug_TESTING_ONLY": "accuracy"}):
+        found = diagnose(lambda x: x.abs().log1p(), inputs())
+    assert blamed(found) == [("", ["aten.log1p"])]
+    assert found.repro.confirmed
+
+
+def test_a_new_backend_is_one_new_file(tmp_path, monkeypatch):
+    from firstbad import backends
+
+    (tmp_path / "mine.py").write_text(
+        "from firstbad.locate.backend import Backend\n"
+        "class FOR_MODELS(Backend):\n"
+        "    name = title = 'mine'\n"
+        "    def recipe(self, dynamic): return 'import hosts\\ncompiled = hosts.planted(model, args)'\n"
+    )
+    monkeypatch.setattr(backends, "__path__", [*backends.__path__, str(tmp_path)])
+    found = diagnose(Host(b=torch.sin), inputs(), backend="mine", locate_only=True)
+    assert blamed(found) == [("blocks.b", ["aten.sin"])]

@@ -26,7 +26,8 @@ def catalogue(tmp_path, monkeypatch):
         "torch==2.10.0 transformers==4.57.1",
         " transformers == 4.57.1,  torch == 2.10.0 ",
         "torch==2.10.0,transformers==4.57.1",
-        "torch==2.10.0\r\ntransformers==4.57.1\r\n",
+        "\ufefftorch==2.10.0\r\ntransformers==4.57.1\r\n",
+        "# mine\ntorch==2.10.0 ; python_version > '3'  # pinned\n\ntransformers==4.57.1\npywin32; os_name == 'nt'",
     ],
 )
 def test_requirements_as_people_type_them(text):
@@ -47,10 +48,13 @@ def test_what_a_package_needs_comes_with_it():
     assert (needs["tensorrt10.7"], needs["torch-tensorrt2.6"], needs["rtx1.4"]) == (True, True, False)
 
 
-def test_a_catalogue_saved_on_windows_reads_the_same(catalogue):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(catalogue, tmp_path, encoding):
     expected = resolve([])
-    catalogue.write_bytes(GOOD.replace("\n", "\r\n").encode("utf-8-sig"))
+    catalogue.write_bytes(GOOD.replace("\n", "\r\n").encode(encoding))
     assert resolve([]) == expected
+    (tmp_path / "my needs.txt").write_bytes("# à moi\r\ntorch==2.10\r\n".encode(encoding))
+    assert resolve(["my needs.txt"])[0].requirements[-2] == "torch==2.10"
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,11 @@ import sys
 
 import nbformat
 import pytest
-from conftest import ROOT, results
+from conftest import OLDER, ROOT, results
 
 from firstbad.report.summary import load_runs
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-OLDER = "torch2.10-transformers4.47"
 
 
 def papermill(notebook, out, *parameters):

@@ -47,10 +47,11 @@ class Program:
     objects: dict[str, Any]
 
     def module(self, held: dict[str, torch.Tensor]) -> torch.nn.Module:
-        file = f"<firstbad program {hash(self.forward):x}>"
-        linecache.cache[file] = (len(self.forward), None, self.forward.splitlines(keepends=True), file)
+        source = _letting_go(self.forward)
+        file = f"<firstbad program {hash(source):x}>"
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
         names = {"__name__": "firstbad_program", "torch": torch, "F": torch.nn.functional, **self.objects}
-        exec(compile(self.forward, file, "exec"), names)
+        exec(compile(source, file, "exec"), names)
         module = type("Repro", (torch.nn.Module,), {"forward": names["forward"]})().eval()
         for value, attribute in self.held.items():
             tensor = held[value]
@@ -61,6 +62,21 @@ class Program:
             )
             register(attribute, tensor)
         return module
+
+
+def _letting_go(source: str) -> str:
+    """With a `del` after each variable's last use, or one flat function would keep every activation alive."""
+    (function,) = ast.parse(source).body
+    assert isinstance(function, ast.FunctionDef)
+    names = [
+        (at, x) for at, line in enumerate(function.body) for x in ast.walk(line) if isinstance(x, ast.Name)
+    ]
+    assigned = {name.id for _, name in names if isinstance(name.ctx, ast.Store)}
+    last_use = {name.id: at for at, name in names if name.id in assigned}
+    for name, at in sorted(last_use.items(), key=lambda pair: -pair[1]):
+        if at + 1 < len(function.body) and not isinstance(function.body[at], ast.Return):
+            function.body.insert(at + 1, ast.Delete([ast.Name(name, ast.Del())]))
+    return ast.unparse(function) + "\n"
 
 
 def reads_of(step: Step) -> list[str]:
