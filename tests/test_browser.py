@@ -30,7 +30,8 @@ def hangs(model):
 before = config.fx_graph_cache
 with guard_attention_fusion():
     firstbad.diagnose(torch.nn.Linear(2, 2), (torch.ones(2),), backend=hangs)"""
-LEFT = """print("children", len(psutil.Process().children(recursive=True)), "patched", config.fx_graph_cache != before)"""
+LEFT = """children = psutil.Process().children(recursive=True)
+print("children", len(children), "patched", config.fx_graph_cache != before)"""
 
 
 @pytest.fixture(scope="module")

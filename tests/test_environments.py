@@ -27,7 +27,7 @@ def catalogue(tmp_path, monkeypatch):
         " transformers == 4.57.1,  torch == 2.10.0 ",
         "torch==2.10.0,transformers==4.57.1",
         "\ufefftorch==2.10.0\r\ntransformers==4.57.1\r\n",
-        "# mine\ntorch==2.10.0 ; python_version > '3'  # pinned\n\ntransformers==4.57.1\npywin32; os_name == 'nt'",
+        "# mine\ntorch==2.10.0 ; python_version > '3'  # x\n\ntransformers==4.57.1\nwin; os_name == 'nt'",
     ],
 )
 def test_requirements_as_people_type_them(text):

@@ -74,9 +74,9 @@ def test_a_model_file_in_a_package_with_an_awkward_path(tmp_path):
     package.mkdir(parents=True)
     for folder in (package, package.parent):
         (folder / "__init__.py").touch()
-    (package.parent / "parts.py").write_text("import torch\nlayer = torch.nn.Linear(3, 3)")
-    (package / "sizes.py").write_text("WIDTH = 3")
-    source = "import torch, sizes\r\nfrom ..parts import layer\r\ndef build(): return layer, (torch.ones(sizes.WIDTH),)"
+    (package.parent / "parts.py").write_text("import torch\nnet = torch.nn.Linear(3, 3)")
+    (package / "sizes.py").write_text("N = 3")
+    source = "import torch, sizes\r\nfrom ..parts import net\r\ndef build(): return net, torch.ones(sizes.N)"
     (package / "small.py").write_bytes(source.encode("utf-8-sig"))
     assert diagnose(package / "small.py", backend=lambda model: model).outcome == "clean"
 

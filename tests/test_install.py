@@ -1,4 +1,4 @@
-"""Installed as a stranger would: a new virtual environment, outside the checkout. Part of `make test-releases`."""
+"""Installed in a new virtual environment, outside the checkout. Part of `make test-releases`."""
 
 import json
 import subprocess

@@ -281,3 +281,14 @@ def test_planted_faults_in_random_graphs_are_found_and_none_is_invented(seed):
     assert blamed(locate(faulty)) == [(str(at), list(ops)) for at, ops in faults.items()]
     healthy = nn.Sequential(*(RandomGraph(generator) for _ in range(4)))
     assert locate(healthy, backend=in_float64).outcome == "clean"
+
+
+def test_a_tap_is_read_before_a_later_operation_overwrites_it():
+    def middle(x):
+        y = x.tanh().relu_()
+        y += x
+        return y.mul_(2).sin().add_(1)
+
+    found = diagnose(Host(b=middle), inputs(), backend=planted, locate_only=True)
+    assert blamed(found) == [("blocks.b", ["aten.sin"])]
+    assert list(found.table.query("made > 1")["operation"]) == ["aten.sin"]

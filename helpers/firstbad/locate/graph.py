@@ -68,6 +68,9 @@ class Graph(Protocol):
     def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> Problem:
         """Those nodes as a model of their own. Its inputs are the reference's values, or `given` ones."""
 
+    def tapped(self, groups: Sequence[Sequence[Node]], taps: Sequence[Sequence[str]]) -> Problem:
+        """The groups as one model, which returns each group's taps as they are when that group ends."""
+
     def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
         """Repros of those nodes, those that keep the user's values private first."""
 

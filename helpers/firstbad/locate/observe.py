@@ -25,7 +25,7 @@ def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
 
     def work() -> list[Reading]:
         try:
-            tapped = bench.graph.cut(nodes, [value for values in taps for value in values])
+            tapped = bench.graph.tapped(groups, taps)
             call, actual, drift = _worst_call(tapped, bench.lab.backend)
         except Exception:
             return []

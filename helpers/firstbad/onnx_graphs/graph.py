@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import onnx
@@ -65,6 +66,9 @@ class OnnxGraph:
         reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
         model = replace(self.model.piece(nodes, outputs, feeds), output_types=self._types_of(outputs))
         return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts, is_piece=True)
+
+    def tapped(self, groups: Sequence[Sequence[Node]], taps: Sequence[Sequence[str]]) -> OnnxProblem:
+        return self.cut(list(chain(*groups)), list(chain(*taps)))
 
     def _types_of(self, names: Sequence[str]) -> dict[str, int]:
         """As the file declares them, or else as the reference computes them."""

@@ -1,8 +1,9 @@
 """A tape as a graph that the search can cut."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from firstbad.torch_graphs.state import fresh
 from firstbad.torch_graphs.tape import Ref, Step, Tape, nested_leaves, nested_map, record
 
 Moment = tuple[str, int]  # a value, and how many writes its memory has had
+Copies = Mapping[Node, Sequence[str]]  # values to copy after a node, since a later one overwrites them
+COPY_OF = "copy of "
 
 
 class TapeGraph:
@@ -100,9 +103,14 @@ class TapeGraph:
     def _safe(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         return fresh(tensor) if self._storage(name) in self._written else tensor
 
-    def program(self, nodes: Sequence[Node], outputs: Sequence[str]) -> tuple[Program, list[str]]:
+    def program(
+        self, nodes: Sequence[Node], outputs: Sequence[str], copies: Copies | None = None
+    ) -> tuple[Program, list[str]]:
         """The program, and the names of all that it returns."""
-        steps = [self.steps[node.index] for node in nodes]
+        steps, copies = [], copies or {}
+        for node in nodes:
+            steps.append(step := self.steps[node.index])
+            steps += [_copying(name, step) for name in copies.get(node, ())]
         written = {storage for step in steps for storage in step.writes}
         # The model's own inputs and buffers are written in place. An activation is not part of the contract.
         own = {self._storage(name) for name in (*self.tape.inputs, *self.tape.held)}
@@ -113,7 +121,9 @@ class TapeGraph:
         returned = list(dict.fromkeys([*outputs, *private]))
         if not returned and (self.stateless or not written):
             returned = [(nodes[-1].makes or nodes[-1].reads)[0]]
-        return write_program(self.tape, steps, returned, private), returned
+        copied = set(chain(*copies.values()))
+        results = [COPY_OF + name if name in copied else name for name in returned]
+        return write_program(self.tape, steps, results, private), returned
 
     def values(self, nodes: Sequence[Node], given: Given | None = None) -> list[dict[str, torch.Tensor]]:
         """For each call, what the nodes read from outside."""
@@ -145,8 +155,20 @@ class TapeGraph:
         return dims or (dynamic_dims(self.tape.inputs[name]) if name in self.tape.inputs else [])
 
     def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> TorchProblem:
-        program, returned = self.program(nodes, outputs)
-        values = self.values(nodes, given)
+        return self._problem(*self.program(nodes, outputs), self.values(nodes, given))
+
+    def tapped(self, groups: Sequence[Sequence[Node]], taps: Sequence[Sequence[str]]) -> TorchProblem:
+        nodes = list(chain(*groups))
+        last_write = {storage: node.index for node in nodes for storage in self.steps[node.index].writes}
+        copies = {
+            group[-1]: [name for name in names if last_write.get(self._storage(name), -1) > group[-1].index]
+            for group, names in zip(groups, taps, strict=True)
+        }
+        return self._problem(*self.program(nodes, list(chain(*taps)), copies), self.values(nodes))
+
+    def _problem(
+        self, program: Program, returned: list[str], values: list[dict[str, torch.Tensor]]
+    ) -> TorchProblem:
         module = program.module({name: self._safe(name, values[0][name]) for name in program.held})
         calls = [
             Call(tuple(mark_dynamic(each[name].detach(), self.varying(name)) for name in program.inputs))
@@ -159,6 +181,11 @@ class TapeGraph:
         dynamic = {name: self.varying(name) for name in program.inputs}
         writes = any(self.steps[node.index].writes for node in nodes) and not self.stateless
         return repro.drafts(program, self.values(nodes), dynamic, backend, nodes, writes)
+
+
+def _copying(name: str, after: Step) -> Step:
+    result = Ref(COPY_OF + name)
+    return Step(torch.clone, (Ref(name),), {}, result, (), (), False, after.autocast, after.place)
 
 
 def _play(step: Step, live: dict[str, torch.Tensor]) -> None:
