@@ -33,6 +33,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(BIN)/pip install --quiet onnx-graphsurgeon  # for Polygraphy's reducer
 	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 lab: $(READY)

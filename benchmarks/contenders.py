@@ -71,7 +71,7 @@ CONTENDERS = {
         first_mismatch,
     ),
     "file: Polygraphy reduce": Contender(
-        f"{GOLDEN} && polygraphy data to-input inputs.json golden.json -o layers.json && "
+        f"{GOLDEN} && polygraphy data merge inputs.json golden.json -o layers.json && "
         "polygraphy debug reduce faulty.onnx -o reduced.onnx --mode bisect --load-inputs layers.json --check "
         f"polygraphy run polygraphy_debug.onnx --onnxrt --load-inputs layers.json {COMPARE}",
         reduced,
