@@ -182,6 +182,7 @@ def test_a_repro_carries_the_compilers_settings():
         found = diagnose(lambda x: x.abs().log1p(), inputs())
     assert blamed(found) == [("", ["aten.log1p"])]
     assert found.repro.confirmed
+    assert found.repro.script.count(".config.") == 1
 
 
 def test_a_new_backend_is_one_new_file(tmp_path, monkeypatch):

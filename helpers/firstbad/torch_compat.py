@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import torch
 
+PLAIN_SETTING = re.compile(r"\.config\.([\w.]+) = (True|False|None|[-\d.e]+|'\w*')$", re.MULTILINE)
+
 
 @contextmanager
 def no_cached_graphs() -> Iterator[None]:
@@ -41,12 +43,13 @@ def changed_settings() -> list[str]:
     configs = [sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_functorch", "_inductor")]
     lines = []
     for config in filter(None, configs):
-        own = re.findall(
-            rf"^{config.__name__}\.[\w.]+ = (?:True|False|None|[-\d.e]+|'\w*')$",
-            config.codegen_config(),
-            re.MULTILINE,
-        )
-        own = [line for line in own if not re.search("repro_|suppress_errors|cache", line)]
+        own = [
+            f"{config.__name__}.{name} = {value}"
+            for name, value in PLAIN_SETTING.findall(config.codegen_config())
+            # Some releases also list an option that a patch has put back.
+            if value != repr(getattr(config._config.get(name), "default", NotImplemented))
+            and not re.search("repro_|suppress_errors|cache", name)
+        ]
         lines += [f"import {config.__name__}", *own] if own else []
     return lines
 

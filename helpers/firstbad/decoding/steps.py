@@ -115,6 +115,8 @@ def watch(
     running: list[Step] = []
     unfinished = ""  # the operation that is running
     forward, name, on_gpu = model.forward, token_argument(model), torch.cuda.is_initialized()
+    # Taken now: on some releases the cache is a module too, which `generate` attaches to the model.
+    names = {id(module): path for path, module in model.named_modules()}
 
     def visit(op: Any, args: Any, kwargs: dict[str, Any], here: Here) -> Any:
         nonlocal unfinished
@@ -137,7 +139,7 @@ def watch(
             with Visiting(visit, here):
                 output = forward(*args, **kwargs)
         except Exception as error:
-            step.raised_in = _where_raised(model, error, unfinished)
+            step.raised_in = _where_raised(names, error, unfinished)
             raise
         finally:
             running.clear()
@@ -181,9 +183,8 @@ def _in_a_cache(place: Place, frames: Iterable[tuple[FrameType, int]]) -> tuple[
     return None
 
 
-def _where_raised(model: torch.nn.Module, error: Exception, op: str) -> tuple[str, Place]:
+def _where_raised(names: Mapping[int, str], error: Exception, op: str) -> tuple[str, Place]:
     frames = list(traceback.walk_tb(error.__traceback__))
-    names = {id(module): name for name, module in model.named_modules()}
     owners = (id(frame.f_locals.get("self")) for frame, _ in frames)
     scope = tuple(dict.fromkeys(names[each] for each in owners if each in names))
     place = Place(scope, *user_line("".join(traceback.format_tb(error.__traceback__))))

@@ -35,7 +35,7 @@ class OnnxModel(OnnxProblem):
 
     def __init__(self, path: Path, reference: Path | None, given: Sequence[Any] | None) -> None:
         self._net = net = Net.load(path)
-        theirs = Net.load(reference) if reference else net
+        theirs = Net.load(reference, sharing=net) if reference else net
         if (len(net.inputs), len(net.outputs)) != (len(theirs.inputs), len(theirs.outputs)):
             raise SetupError(
                 "The reference has another number of inputs or outputs. Give one of the same model."

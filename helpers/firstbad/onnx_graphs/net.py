@@ -1,6 +1,7 @@
 """An ONNX graph with its weights kept apart, so that a piece of it is cheap to make."""
 
 import ast
+import gc
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -48,7 +49,14 @@ class Net:
     output_types: Mapping[str, int] = field(default_factory=dict)  # TensorRT cannot do without them
 
     @classmethod
-    def load(cls, path: Path) -> "Net":
+    def load(cls, path: Path, sharing: "Net | None" = None) -> "Net":
+        """A weight that `sharing` has too is held once."""
+        net = cls._read(path, sharing.weights if sharing else {})
+        gc.collect()  # the parsed file is held by cycles, and every fork would keep it
+        return net
+
+    @classmethod
+    def _read(cls, path: Path, known: Mapping[str, np.ndarray]) -> "Net":
         ONNX_BYTES.check(path.stat().st_size, path.name)
         try:
             model = ir.load(path, format="protobuf")
@@ -64,7 +72,7 @@ class Net:
             ):
                 model = step(model).model
             weights = {
-                name: np.require(value.const_value, requirements="A")
+                name: _array(value.const_value, known.get(name))
                 for name, value in model.graph.initializers.items()
             }
         except FileNotFoundError as error:
@@ -172,6 +180,13 @@ class Net:
                 data.write(array.reshape(-1).view(np.uint8).data)
         path.write_bytes(model.SerializeToString())
         return path
+
+
+def _array(tensor: Any, known: np.ndarray | None) -> np.ndarray:
+    array = np.require(tensor, requirements="A")
+    if known is None or isinstance(tensor, ir.ExternalTensor) or known.dtype != array.dtype:
+        return array
+    return known if np.array_equal(known, array) else array
 
 
 def _port(value: ir.Value) -> Port:
