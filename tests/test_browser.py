@@ -62,7 +62,7 @@ def lab(tmp_path_factory):
 
 
 @pytest.fixture
-def page():
+def page(request):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -70,8 +70,9 @@ def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
         page = browser.new_page(viewport={"width": 1300, "height": 1500})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(20_000)
         yield page
+        page.screenshot(path=SHOTS / f"{request.node.name}.png")
 
 
 def wait_for(condition, seconds=120):
@@ -98,7 +99,7 @@ def idle(page, kernel):
 
 def run_all(page, cells, times):
     menu(page, "Run", "Run All Cells")
-    page.get_by_text(f"[{cells * times}]:", exact=True).first.wait_for()
+    page.get_by_text(f"[{cells * times}]:", exact=True).first.wait_for(timeout=70_000)
     return page.locator(".jp-OutputArea-output").last.inner_text()
 
 
@@ -124,11 +125,12 @@ def test_a_notebook_runs_twice_on_an_environments_kernel(lab, page):
     first, second = run_all(page, cells, 1), run_all(page, cells, 2)
     assert first == second
     assert re.search(r"wrong.*torch 2\.10\.0 \(live\).*The fix is verified", first, re.DOTALL)
-    SHOTS.mkdir(parents=True, exist_ok=True)
     for theme in ("Dark", "Light"):
         menu(page, "Settings", "Theme", f"JupyterLab {theme}")
-        page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]')
+        page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
+        source = page.locator(".jp-OutputArea-output pre:has-text('def scale_survives')")
+        assert source.evaluate("text => getComputedStyle(text).backgroundColor") == "rgb(240, 240, 240)"
         plot = page.locator(".jp-RenderedImage img").last
         plot.scroll_into_view_if_needed()
         assert plot.evaluate("picture => picture.naturalWidth") > 500
@@ -145,7 +147,9 @@ def test_an_interrupted_cell_leaves_no_process_or_patch(lab, page):
     sleeping = [each for each in psutil.Process(lab.pid).children(recursive=True) if each.name() == "sleep"]
     menu(page, "Kernel", "Interrupt Kernel")
     page.get_by_text("KeyboardInterrupt").first.wait_for()
-    page.locator(".jp-CodeCell .jp-InputPrompt").last.click()
+    idle(page, "Python 3")
+    page.wait_for_timeout(2000)  # just after an error, the kernel drops what it is sent
+    page.locator(".jp-CodeCell .jp-InputPrompt").nth(1).click()
     menu(page, "Run", "Run Selected Cell")
     assert page.get_by_text(re.compile(r"^children \d")).inner_text().strip() == "children 0 patched False"
     assert sleeping

@@ -64,9 +64,9 @@ def diagnose(
             nonlocal latest
             if isinstance(news, str):
                 status.show(news)
-                import_module(
-                    "firstbad.diagnosis.picture"
-                )  # a second's work, done while the fork does its own
+                # A second's work, done while the fork does its own. An interrupt in it would spoil a kernel.
+                if not status.in_notebook:
+                    import_module("firstbad.diagnosis.picture")
             else:
                 latest = news
 

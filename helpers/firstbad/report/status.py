@@ -11,7 +11,7 @@ class Status:
         self._shown, self._started = shown, time.monotonic()
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         self._handle: Any = None
-        self._in_notebook = hasattr(shell, "kernel")
+        self.in_notebook = hasattr(shell, "kernel")
 
     def __enter__(self) -> "Status":
         return self
@@ -26,7 +26,7 @@ class Status:
             self._write("")
 
     def _write(self, line: str) -> None:
-        if self._in_notebook:
+        if self.in_notebook:
             from IPython.display import DisplayHandle
 
             first, self._handle = self._handle is None, self._handle or DisplayHandle()

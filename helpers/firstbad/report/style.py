@@ -38,7 +38,8 @@ def banner(outcome: Outcome, text: str) -> str:
 
 
 def highlighted(source: str) -> str:
-    formatter = HtmlFormatter(noclasses=True, style="friendly", prestyles="color:#222;padding:.7em 1em")
+    look = "color:#222;background-color:#f0f0f0;padding:.7em 1em"  # or a dark theme would show through
+    formatter = HtmlFormatter(noclasses=True, style="friendly", prestyles=look)
     return highlight(source, PythonLexer(), formatter)
 
 
