@@ -75,11 +75,23 @@ def _forked(work: Callable[[Tell], Any]) -> Iterator[tuple[int, BinaryIO]]:
     try:
         with os.fdopen(reading, "rb") as pipe:
             yield pid, pipe
+    except BaseException:
+        _kill_descendants(pid)
+        raise
     finally:
         for kill in (os.killpg, os.kill):  # the group holds any compiler that it started
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+
+
+def _kill_descendants(pid: int) -> None:
+    """A fork that is cut short may have forks of its own, each with a compiler in a group of its own."""
+    import psutil
+
+    for process in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _release_openmp_threads() -> bool:
