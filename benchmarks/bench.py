@@ -99,10 +99,10 @@ def sooner(ours: dict[str, Any], theirs: dict[str, Any] | None) -> float | None:
     return statistics.median(theirs["seconds"]) / statistics.median(ours["seconds"])
 
 
-def publish(rows: list[Row], results: Results, out: Path) -> None:
+def publish(results: Results, out: Path) -> None:
     lines = ["| work | model | firstbad | beside | its cost | ratio |", "|---|---|---|---|---|---|"]
     points = []
-    for row in rows:
+    for row in ROWS:
         for subject in row.subjects:
             ours, theirs = (results.get(f"{name} on {subject}") for name in (row.ours, row.beside))
             if not ours:
@@ -131,16 +131,18 @@ def publish(rows: list[Row], results: Results, out: Path) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--runs", default=3, show_default=True, help="Of each command.")
 @click.option(
-    "--enough", default=45.0, show_default=True, help="Seconds after which a command is not repeated."
+    "--enough", default=20.0, show_default=True, help="Seconds after which a command is not repeated."
 )
-@click.option("--limit", default=600.0, show_default=True, help="Seconds after which a command is stopped.")
-def main(words: tuple[str, ...], runs: int, enough: float, limit: float) -> None:
-    """Time the rows whose work has any of the WORDS, or all of them."""
+@click.option("--limit", default=420.0, show_default=True, help="Seconds after which a command is stopped.")
+@click.option("--model", "models", multiple=True, help="Only this model. Repeatable.")
+def main(words: tuple[str, ...], models: tuple[str, ...], runs: int, enough: float, limit: float) -> None:
+    """Time the rows whose work has any of the WORDS, or all of them. The others keep their last figures."""
     rows = [row for row in ROWS if not words or any(word in row.work for word in words)]
     (out := ROOT / "outputs/bench").mkdir(parents=True, exist_ok=True)
     os.environ["WORKBOOK"] = str(ROOT)
-    results: Results = {}
-    for subject in dict.fromkeys(subject for row in rows for subject in row.subjects):
+    stored = out / "results.json"
+    results: Results = json.loads(stored.read_bytes()) if stored.exists() else {}
+    for subject in models or dict.fromkeys(subject for row in rows for subject in row.subjects):
         with tempfile.TemporaryDirectory() as scratch:
             prepare(subject, folder := Path(scratch, "subject"))
             names = [
@@ -150,7 +152,7 @@ def main(words: tuple[str, ...], runs: int, enough: float, limit: float) -> None
                 key = f"{name} on {subject}"
                 results[key] = time_it(name, subject, folder, runs, enough, limit)
                 click.echo(f"{key}: {cell(results[key])}")
-                publish(rows, results, out)
+                publish(results, out)
     click.echo(f"\n{(out / 'table.md').read_text(encoding='utf-8')}\nThe chart and the table are in {out}")
 
 

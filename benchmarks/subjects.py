@@ -72,7 +72,10 @@ def faulty(name: str, backend: str) -> tuple[Any, dict[str, Any]]:
 
 
 def write_onnx(name: str, folder: Path) -> None:
-    """reference.onnx, the inputs, and faulty.onnx, in which a node named `planted` adds 1% to one value."""
+    """The inputs, and two files in which a node named `planted` multiplies by 1 and by 1.01.
+
+    They have the same names throughout, which Polygraphy needs.
+    """
     import numpy as np
     import onnx
     import torch
@@ -95,6 +98,8 @@ def write_onnx(name: str, folder: Path) -> None:
     planted.metadata_props.extend(node.metadata_props)
     node.output[0] = "unscaled"
     proto.graph.node.insert(at + 1, planted)
-    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(1.01, np.float32), "gain"))
-    onnx.save(proto, folder / "faulty.onnx")
+    gain = proto.graph.initializer.add()
+    for file, value in (("reference.onnx", 1.0), ("faulty.onnx", 1.01)):
+        gain.CopyFrom(onnx.numpy_helper.from_array(np.array(value, np.float32), "gain"))
+        onnx.save(proto, folder / file)
     (folder / "planted.txt").write_text(planted.output[0], encoding="utf-8")
