@@ -14,6 +14,7 @@ from typing import Any
 import click
 from chart import draw
 from contenders import CONTENDERS
+from filelock import FileLock, Timeout
 from measure import measure
 from subjects import PRETRAINED
 
@@ -139,6 +140,10 @@ def main(words: tuple[str, ...], models: tuple[str, ...], runs: int, enough: flo
     """Time the rows whose work has any of the WORDS, or all of them. The others keep their last figures."""
     rows = [row for row in ROWS if not words or any(word in row.work for word in words)]
     (out := ROOT / "outputs/bench").mkdir(parents=True, exist_ok=True)
+    try:
+        click.get_current_context().with_resource(FileLock(out / "lock", timeout=0))
+    except Timeout:
+        raise click.ClickException("Another benchmark is running, and each would slow the other.") from None
     os.environ["WORKBOOK"] = str(ROOT)
     stored = out / "results.json"
     results: Results = json.loads(stored.read_bytes()) if stored.exists() else {}

@@ -26,6 +26,7 @@ def catalogue(tmp_path, monkeypatch):
         "torch==2.10.0 transformers==4.57.1",
         " transformers == 4.57.1,  torch == 2.10.0 ",
         "torch==2.10.0,transformers==4.57.1",
+        "# mine\rtorch==2.10.0\rtransformers==4.57.1",
         "\ufefftorch==2.10.0\r\ntransformers==4.57.1\r\n",
         "# mine\ntorch==2.10.0 ; python_version > '3'  # x\n\ntransformers==4.57.1\nwin; os_name == 'nt'",
     ],
@@ -55,6 +56,9 @@ def test_files_saved_on_windows_read_the_same(catalogue, tmp_path, encoding):
     assert resolve([]) == expected
     (tmp_path / "my needs.txt").write_bytes("# à moi\r\ntorch==2.10\r\n".encode(encoding))
     assert resolve(["my needs.txt"])[0].requirements[-2] == "torch==2.10"
+    (tmp_path / "empty.txt").write_text("", encoding=encoding)
+    with pytest.raises(SetupError, match="names none"):
+        resolve(["empty.txt"])
 
 
 @pytest.mark.parametrize(

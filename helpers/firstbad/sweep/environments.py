@@ -80,7 +80,8 @@ def built() -> Iterator[Environment]:
 
 def _requirements_in(text: str) -> Iterator[str]:
     """One to a line as in a requirements file, or several with spaces or commas between them."""
-    for line in re.sub(r"(^|\s)#.*", "", text.lstrip("\ufeff")).splitlines():
+    for commented in text.lstrip("\ufeff").splitlines():
+        line = re.sub(r"(^|\s)#.*", "", commented)
         if ";" in line or " @ " in line:
             yield line.strip()
         else:
@@ -170,7 +171,9 @@ def _resolve_one(text: str, catalogue: Catalogue) -> list[Environment]:
     path = os.path.expanduser(text)  # noqa: PTH111  Path would drop the ./ of ./python
     if path.lower().endswith((".txt", ".in")):
         try:
-            return [Environment(Path(path).name, parse_requirements(workbook.read_text(Path(path))))]
+            if not any(_requirements_in(listed := workbook.read_text(Path(path)))):
+                raise ValueError("it names none.")
+            return [Environment(Path(path).name, parse_requirements(listed))]
         except (OSError, ValueError, SetupError) as error:
             raise SetupError(f"{text} cannot be read as requirements: {error}") from error
     python = shutil.which(f"{path}/bin/python") or shutil.which(path)
