@@ -132,7 +132,7 @@ def publish(results: Results, out: Path) -> None:
 @click.argument("words", nargs=-1)
 @click.option("--runs", default=3, show_default=True, help="Of each command.")
 @click.option(
-    "--enough", default=20.0, show_default=True, help="Seconds after which a command is not repeated."
+    "--enough", default=40.0, show_default=True, help="Seconds after which a command is not repeated."
 )
 @click.option("--limit", default=420.0, show_default=True, help="Seconds after which a command is stopped.")
 @click.option("--model", "models", multiple=True, help="Only this model. Repeatable.")

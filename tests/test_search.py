@@ -1,6 +1,7 @@
 """The search, on backends with planted faults."""
 
 import copy
+import os
 import random
 
 import pytest
@@ -292,3 +293,13 @@ def test_a_tap_is_read_before_a_later_operation_overwrites_it():
     found = diagnose(Host(b=middle), inputs(), backend=planted, locate_only=True)
     assert blamed(found) == [("blocks.b", ["aten.sin"])]
     assert list(found.table.query("made > 1")["operation"]) == ["aten.sin"]
+
+
+def test_a_search_that_dies_is_told_from_one_that_finds_nothing(monkeypatch):
+    monkeypatch.setattr("firstbad.diagnosis.compiled.write_repro", lambda *_: os.abort())
+
+    def off_by_one(model):
+        return lambda x: model(x) + 1
+
+    diagnosis = diagnose(nn.ReLU(), (torch.randn(4),), backend=off_by_one)
+    assert diagnosis.notes[-2:] == ["The search for a repro died (SIGABRT).", "No workaround was found."]

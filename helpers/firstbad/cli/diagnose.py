@@ -1,6 +1,7 @@
 """firstbad diagnose, and firstbad new"""
 
 import ast
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -67,6 +68,7 @@ def diagnose(model: str, out: Path | None, settings: tuple[tuple[str, str], ...]
         click.echo(f"\nThe earlier diagnosis in {out} is left as it was.", err=True)
     else:
         click.echo(f"\nReport: {diagnosis.save(out).absolute()}")
+    gc.freeze()  # or Python spends a third of a second on freeing pandas and matplotlib
     sys.exit(diagnosis.exit_code)
 
 

@@ -65,8 +65,9 @@ def diagnose(
             if isinstance(news, str):
                 status.show(news)
                 # A second's work, done while the fork does its own. An interrupt in it would spoil a kernel.
-                if not status.in_notebook:
+                if not (status.in_notebook or verdict_only):
                     import_module("firstbad.diagnosis.picture")
+                    import_module("firstbad.report.html")
             else:
                 latest = news
 

@@ -12,6 +12,7 @@ from firstbad.checks.fake_kernels import check_fake_kernels
 from firstbad.checks.index_bounds import check_index_bounds
 from firstbad.checks.meta_tensors import empty_tensors, watch_meta_tensors
 from firstbad.checks.running import visit_operations
+from firstbad.diagnosis.outputs import refused_output
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.errors import SetupError
@@ -30,6 +31,10 @@ OF_META = re.compile(
     r"meta tensor|(device|on|and|got|from)\W+meta\b|\bmeta and\b|'Meta' backend", re.IGNORECASE
 )
 OF_FAKES = re.compile(r"MetadataMismatch|fake (\(aka meta\) )?(kernel|impl)|meta kernel", re.IGNORECASE)
+KEEP_IT_AS_A_BUFFER = (
+    "A pass on the meta device restores only parameters and buffers. "
+    "Keep such a tensor with register_buffer(name, tensor, persistent=False)."
+)
 
 
 def fails_in_eager(request: Request, model: Any) -> Diagnosis | None:
@@ -84,7 +89,15 @@ def _empty_and_read(request: Request, model: Any) -> list[Culprit]:
     return read
 
 
-def emptied_by_the_backend(lab: Lab, model: Any, verdict: Trial) -> list[Culprit]:
+def outside_the_operations(lab: Lab, model: Any, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
+    """The whole diagnosis, for a crash that no search of the operations would explain."""
+    if emptied := _emptied_by_the_backend(lab, model, verdict):
+        notes = [*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER]
+        return replace(found, culprits=emptied, notes=notes)
+    return refused_output(lab, model, verdict, found)
+
+
+def _emptied_by_the_backend(lab: Lab, model: Any, verdict: Trial) -> list[Culprit]:
     """The operation that trips over a meta tensor is innocent. The line that emptied it is not."""
     if not (verdict.failure and OF_META.search(verdict.failure.message)):
         return []

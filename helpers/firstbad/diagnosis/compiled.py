@@ -10,6 +10,7 @@ from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.verdict import row, untouched, verdict_of
 from firstbad.locate.graph import Model, Node, module_of
+from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.modules import guilty_modules, without_artefacts
 from firstbad.locate.observe import Reading, observe
@@ -18,26 +19,20 @@ from firstbad.locate.remedy import stage_of, work_around, write_repro
 from firstbad.locate.search import Fault, Search
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
-from firstbad.models.forms import is_onnx
 from firstbad.records import Culprit
 
 MOST_OPS = 12
-NO_REPRO = "No repro.py was written: the bug did not show without the model's own code."
-KEEP_IT_AS_A_BUFFER = (
-    "A pass on the meta device restores only parameters and buffers. "
-    "Keep such a tensor with register_buffer(name, tensor, persistent=False)."
-)
+LACKS = {
+    "repro": "No repro.py was written: the bug did not show without the model's own code.",
+    "workaround": "No workaround was found.",
+}
 
 
 def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]:
     """Yields the diagnosis each time that it has grown."""
     lab.say("building the model")
     verdict, notes = untouched(lab, model), []
-    if (
-        verdict.outcome == "skipped"
-        and not is_onnx(request.model)
-        and (rest := lab.backend.without_the_engine())
-    ):
+    if verdict.outcome == "skipped" and not request.is_file and (rest := lab.backend.without_the_engine()):
         lab.say("judging the export by itself")
         if (export := lab.trial(lambda: model, rest, full=True)).outcome == "wrong":
             notes = [f"This is the export's result on ONNX Runtime. {verdict.detail}"]
@@ -53,16 +48,9 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
     yield (found := replace(found, notes=[*found.notes, *notes]))
     if verdict.outcome in ("clean", "skipped"):
         return
-    if not is_onnx(request.model):
-        from firstbad.diagnosis.causes import emptied_by_the_backend
-
-        if emptied := emptied_by_the_backend(lab, model, verdict):
-            yield replace(
-                found,
-                culprits=emptied,
-                notes=[*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER],
-            )
-            return
+    if request.causes and (whole := request.causes.outside_the_operations(lab, model, verdict, found)):
+        yield whole
+        return
     yield from _explain(request, model, lab, verdict, found)
 
 
@@ -94,13 +82,11 @@ def _explain(
         rest = search.unexplained.detail
         notes.append(f"The model still fails without these operations, and that was not located: {rest}")
     culprits = list(map(_culprit, faults))
-    if not is_onnx(request.model):
-        from firstbad.diagnosis.causes import lying_kernels
-
-        for at, kernel in enumerate(lying_kernels(lab, model, faults, verdict)):
-            if kernel:
-                culprits[at] = replace(kernel, outcome=culprits[at].outcome)
-                notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
+    kernels = request.causes.lying_kernels(lab, model, faults, verdict) if request.causes else ()
+    for at, kernel in enumerate(kernels):
+        if kernel:
+            culprits[at] = replace(kernel, outcome=culprits[at].outcome)
+            notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
     found = replace(
         found, culprits=culprits, rows=_rows(search, faults) or found.rows, notes=list(dict.fromkeys(notes))
     )
@@ -115,11 +101,15 @@ def _explain(
     found = replace(found, culprits=staged)
     yield found
     main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
-    repro, workaround = lab.meanwhile(
+    results = lab.meanwhile(
         lambda: write_repro(bench, main), lambda: work_around(bench, model, faults, found.stage)
     )
-    lacks = [NO_REPRO] * (not repro) + ["No workaround was found."] * (not workaround)
-    yield replace(found, repro=repro, workaround=workaround, notes=[*found.notes, *lacks])
+    for (name, lack), result in zip(LACKS.items(), results, strict=True):
+        if isinstance(result, Died):
+            found = replace(found, notes=[*found.notes, f"The search for a {name} died ({result.cause})."])
+        else:
+            found = replace(found, **{name: result}, notes=[*found.notes, *[lack] * (not result)])
+    yield found
 
 
 def _module(fault: Fault) -> str | None:
@@ -130,7 +120,9 @@ def _module(fault: Fault) -> str | None:
 def _culprit(fault: Fault) -> Culprit:
     working = [node for node in fault.nodes if not node.is_view] or fault.nodes
     ops = [node.op for node in (fault.nodes if len(fault.nodes) <= MOST_OPS else working)]
-    lines = Counter((node.source, node.code) for node in reversed(working) if node.source)
+    # Each module that a guilty one calls was cleared, so their lines are innocent.
+    own = [node for node in working if fault.module is None or (module_of([node]) or "") == fault.module]
+    lines = Counter((node.source, node.code) for node in reversed(own) if node.source)
     source, code = lines.most_common(1)[0][0] if lines else (None, "")
     return Culprit(
         _module(fault),

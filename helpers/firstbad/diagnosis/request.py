@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from firstbad.errors import SetupError, not_installed
@@ -34,6 +36,16 @@ class Request:
         return isinstance(self.model, str | Path)
 
     @property
+    def is_file(self) -> bool:
+        """An .onnx file, for which torch is never imported."""
+        return is_onnx(self.model)
+
+    @property
+    def causes(self) -> ModuleType | None:
+        """The checks that only a torch model has."""
+        return None if self.is_file else import_module("firstbad.diagnosis.causes")
+
+    @property
     def label(self) -> str:
         if self.is_named:
             return shorten(str(self.model))
@@ -41,12 +53,12 @@ class Request:
 
     def absent(self) -> str:
         """What is not installed, and how to install it."""
-        own = ["onnx", "onnx_ir", "onnxruntime"] if is_onnx(self.model) else ["torch"]
+        own = ["onnx", "onnx_ir", "onnxruntime"] if self.is_file else ["torch"]
         own += ["transformers"] * (self.is_named and is_pretrained(str(self.model)))
         return not_installed(*own, *self.backend.needs())
 
     def load(self) -> Model:
-        return self._load_onnx() if is_onnx(self.model) else self._load_torch()
+        return self._load_onnx() if self.is_file else self._load_torch()
 
     def _load_onnx(self) -> Model:
         from firstbad.onnx_graphs.model import OnnxModel

@@ -8,7 +8,6 @@ from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.isolate import Tell, can_fork
 from firstbad.locate.lab import Lab
-from firstbad.models.forms import is_onnx
 
 
 def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
@@ -18,13 +17,10 @@ def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
     if can_fork():
         tempfile.tempdir = request.scratch
     tell("running the reference")
-    if is_onnx(request.model):
+    if not request.causes:
         model.check_reference()
-    else:
-        from firstbad.diagnosis.causes import fails_in_eager
-
-        if refusal := fails_in_eager(request, model):
-            return refusal
+    elif refusal := request.causes.fails_in_eager(request, model):
+        return refusal
     method = import_module(f"firstbad.diagnosis.{lab.backend.method}")
     for found in method.investigate(request, model, lab):
         diagnosis = replace(found, full_builds=lab.full_builds, builds=lab.builds)

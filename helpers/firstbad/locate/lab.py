@@ -61,7 +61,7 @@ class Lab:
         return side_by_side(works, here=self.backend.warm_up)
 
     def meanwhile(self, *searches: Callable[[], Any]) -> list[Any]:
-        """Run searches that make builds of their own, side by side. None for one that died."""
+        """Run searches that make builds of their own, side by side. One may give a Died."""
 
         def counted(search: Callable[[], Any]) -> tuple[Any, int, int]:
             self.builds, self.full_builds = before
@@ -69,7 +69,7 @@ class Lab:
 
         before = self.builds, self.full_builds
         results = side_by_side([partial(counted, search) for search in searches])
-        found, builds, full = zip(*((None, 0, 0) if isinstance(x, Died) else x for x in results), strict=True)
+        found, builds, full = zip(*((x, 0, 0) if isinstance(x, Died) else x for x in results), strict=True)
         self.builds, self.full_builds = before[0] + sum(builds), before[1] + sum(full)
         return list(found)
 

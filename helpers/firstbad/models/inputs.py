@@ -30,7 +30,7 @@ def read_inputs(path: Path, as_torch: bool) -> list[Inputs]:
         calls = reader(path, as_torch)
         if not (calls and all(calls)):
             raise ValueError("it holds none")
-        CALLS.check(len(calls), path.name)
+        CALLS.check(len(calls), path.name)  # before each is converted
         return [_converted(_by_position(each), as_torch) for each in calls]
     except SetupError:
         raise

@@ -118,6 +118,7 @@ def as_module(model: Any) -> "torch.nn.Module":
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
+    Function.forward.written_as = function  # type: ignore[attr-defined]
     return Function().eval()
 
 
