@@ -152,3 +152,17 @@ def test_init_writes_a_workbook_and_replaces_nothing(firstbad, tmp_path):
     )
     assert "mine" in firstbad("envs").stdout
     assert "exists and differs" in firstbad("init", ".").stderr
+
+
+def test_inductors_headers_are_kept_for_the_next_diagnosis(firstbad, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import pathlib, torch\n"
+        "def where(x):\n"
+        "    from torch._inductor import codecache\n"
+        "    pathlib.Path('headers').write_text(codecache._HEADER_DIR)\n"
+        "    raise ValueError\n"
+        "def build():\n"
+        "    return where, (torch.ones(1),)\n"
+    )
+    firstbad("diagnose", "model.py", TMPDIR=str(tmp_path))
+    assert (tmp_path / (tmp_path / "headers").read_text()).parent.parent == tmp_path

@@ -82,6 +82,7 @@ class Request:
     def _load_torch(self) -> Model:
         import torch
         import torch._dynamo  # every trial needs it, so import it once
+        import torch._inductor.codecache  # now, or it keeps its compiled headers in the scratch folder
 
         from firstbad.torch_graphs.model import TorchModel, mark_varying
         from firstbad.torch_graphs.problem import cast
