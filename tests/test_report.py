@@ -6,7 +6,7 @@ import nbformat
 from conftest import write_notebook
 
 from firstbad.records import VERDICT_MIME, Run, read_results, write_json
-from firstbad.report.pages import index_page
+from firstbad.report.pages import index_page, notebook_page
 from firstbad.sweep import gpu
 
 
@@ -89,3 +89,8 @@ def test_a_record_keeps_live_runs_and_is_shown_as_recorded(tmp_path, monkeypatch
     assert "Right on torch 2.10.0. Recorded on Test GPU: silently wrong" in index_page(
         [run("clean"), recorded]
     )
+
+
+def test_a_notebooks_page_says_beside_its_outcome_that_it_is_a_stand_in():
+    page = notebook_page(nbformat.v4.new_notebook(), run("wrong", evidence="stand-in"))
+    assert "stand-in" in page.partition("all runs")[2].partition("</p>")[0]

@@ -57,4 +57,4 @@ def plot_steps(table: pd.DataFrame) -> Plot:
     errors = errors.reindex(columns=range(table["step"].max() + 1))
     scale = "× what rounding explains"
     title = "The error against a pass with no cache"
-    return plot_heat_maps({title: errors}, "decoding step (0 is the prompt)", "", (1e-2, 1e4), scale)
+    return plot_heat_maps({title: errors}, "decoding step (0 is the prompt)", "layer", (1e-2, 1e4), scale)
