@@ -9,15 +9,20 @@ from torch import nn
 import firstbad
 
 
+@dataclass(slots=True)
+class Rest:
+    parts: list
+
+
 @dataclass
 class Scores:
     best: torch.Tensor
-    rest: list
+    rest: Rest
 
 
 class Scorer(nn.Module):
     def forward(self, x):
-        return {"scores": Scores(x.max(), [x.sin(), 3])}
+        return {"scores": Scores(x.max(), Rest([x.sin(), 3]))}
 
 
 def test_a_dataclass_is_named_and_the_workaround_returns_its_tensors():
@@ -43,7 +48,7 @@ def test_a_decoder_is_told_to_return_no_cache():
 
 def test_a_fault_behind_the_refusal_is_told_and_no_workaround_is_claimed():
     def scores(x):
-        return Scores(x + torch.compiler.is_exporting(), [])
+        return Scores(x + torch.compiler.is_exporting(), Rest([]))
 
     diagnosis = firstbad.diagnose(scores, (torch.randn(2, 4),), backend="export")
     assert diagnosis.culprits[0].code.startswith("return Scores(") and not diagnosis.workaround

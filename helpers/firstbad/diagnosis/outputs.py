@@ -30,7 +30,9 @@ ONLY_TENSORS = """import torch
 def tensors_in(value):
     if isinstance(value, torch.Tensor):
         return [value]
-    value = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", {})
+    if not isinstance(value, (dict, list, tuple)):
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        value = [*slots, *getattr(value, "__dict__", {}).values()]
     parts = value.values() if isinstance(value, dict) else value
     return [tensor for part in parts for tensor in tensors_in(part)]
 
