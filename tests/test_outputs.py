@@ -52,4 +52,4 @@ def test_a_fault_behind_the_refusal_is_told_and_no_workaround_is_claimed():
 
     diagnosis = firstbad.diagnose(scores, (torch.randn(2, 4),), backend="export")
     assert diagnosis.culprits[0].code.startswith("return Scores(") and not diagnosis.workaround
-    assert "another fault: output[0] is off by 1" in diagnosis.notes[-1]
+    assert "still failed (output[0] is off by 1" in diagnosis.notes[-1]

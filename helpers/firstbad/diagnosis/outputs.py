@@ -59,7 +59,7 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
         culprit = Culprit("", [], *_return_line(model.model), "crash", detail, stage="tracing")
         found = replace(found, culprits=[culprit], notes=[*found.notes, f"Here {detail}."])
         if proof.outcome in BUG_SHOWED:
-            more = f"Behind it is another fault: {proof.detail}. {sentence} Then diagnose again."
+            more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
             return replace(found, notes=[*found.notes, more])
         text = f"{code}\n\n{lab.backend.recipe(model.is_dynamic)}"
         return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
