@@ -124,6 +124,7 @@ def test_rounding_is_measured_without_moving_the_large_weights(tmp_path):
 
 def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     import tomllib
+
     from conftest import ROOT
     from packaging.requirements import Requirement
 

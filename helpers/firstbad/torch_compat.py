@@ -34,7 +34,11 @@ def as_if(*activities: str) -> Iterator[None]:
     """Make `torch.compiler.is_compiling()` or `is_exporting()` true, as a tracer does."""
     with ExitStack() as flags:
         for name in activities:
-            flags.enter_context(patch.object(torch.compiler, f"_is_{name}_flag", True, create=True))
+            if hasattr(torch.compiler, "_session_flags"):  # from 2.16, each thread has its own
+                flag = torch.compiler._session_flags(getattr(torch.compiler, f"_IS_{name.upper()}"))
+            else:
+                flag = patch.object(torch.compiler, f"_is_{name}_flag", True, create=True)
+            flags.enter_context(flag)
         yield
 
 

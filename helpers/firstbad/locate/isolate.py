@@ -18,11 +18,10 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn
 
 from firstbad.errors import SetupError
 
-T = TypeVar("T")
 Tell = Callable[[Any], None]
 
 
@@ -40,7 +39,7 @@ def can_fork() -> bool:
     return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != 0  # it fails until the driver is started
 
 
-def isolated(work: Callable[[Tell], T], listen: Tell = lambda _: None) -> T | Died:
+def isolated[T](work: Callable[[Tell], T], listen: Tell = lambda _: None) -> T | Died:
     """The result of `work(tell)`. What it tells on the way reaches `listen` in this process."""
     if not can_fork():
         return work(listen)
@@ -48,7 +47,9 @@ def isolated(work: Callable[[Tell], T], listen: Tell = lambda _: None) -> T | Di
         return _result(*child, listen)
 
 
-def side_by_side(works: Sequence[Callable[[], T]], here: Callable[[], None] = lambda: None) -> list[T | Died]:
+def side_by_side[T](
+    works: Sequence[Callable[[], T]], here: Callable[[], None] = lambda: None
+) -> list[T | Died]:
     """`here` runs in this process while the forks work."""
     if not can_fork():
         here()

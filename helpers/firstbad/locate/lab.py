@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from firstbad.locate.backend import Backend
 from firstbad.locate.compare import worst
@@ -15,7 +15,6 @@ from firstbad.locate.graph import Graph, Node, Problem, Wiring
 from firstbad.locate.isolate import Died, side_by_side
 from firstbad.locate.trial import Trial
 
-T = TypeVar("T")
 NEARLY_ALL = 0.9  # a build of this share of the operations counts as a full one
 MOST_AT_ONCE = 4
 
@@ -52,7 +51,7 @@ class Lab:
     builds: int = 0
     full_builds: int = 0
 
-    def attempt(self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
+    def attempt[T](self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
         self.builds += len(works)
         self.full_builds += len(works) * full
         if self.builds > len(works):

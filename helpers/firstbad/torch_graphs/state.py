@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from firstbad.locate.leaves import leaves
 
-T = TypeVar("T")
 NOT_STATE = set(vars(torch.nn.Module())) - {"_buffers"}
 
 
@@ -17,7 +16,7 @@ def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(value, name).items() if isinstance(leaf, torch.Tensor)}
 
 
-def fresh(value: T) -> T:
+def fresh[T](value: T) -> T:
     """A copy that keeps strides, shared storage and dynamic marks, all of which clone() would lose."""
     with_history = [each for each in tensors_in(value, "").values() if not each.is_leaf]
     detached = {id(each): copy.deepcopy(each.detach()) for each in with_history}
