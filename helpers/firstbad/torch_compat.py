@@ -1,6 +1,5 @@
 """Private torch settings that several parts need, for torch 2.5 to 2.16."""
 
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,8 +7,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-
-PLAIN_SETTING = re.compile(r"\.config\.([\w.]+) = (True|False|None|[-\d.e]+|'\w*')$", re.MULTILINE)
 
 
 @contextmanager
@@ -40,22 +37,6 @@ def as_if(*activities: str) -> Iterator[None]:
                 flag = patch.object(torch.compiler, f"_is_{name}_flag", True, create=True)
             flags.enter_context(flag)
         yield
-
-
-def changed_settings() -> list[str]:
-    """Statements that set the compiler's options as they are now. Paths and the user's code are left out."""
-    configs = [sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_functorch", "_inductor")]
-    lines = []
-    for config in filter(None, configs):
-        own = [
-            f"{config.__name__}.{name} = {value}"
-            for name, value in PLAIN_SETTING.findall(config.codegen_config())
-            # Some releases also list an option that a patch has put back.
-            if value != repr(getattr(config._config.get(name), "default", NotImplemented))
-            and not re.search("repro_|suppress_errors|cache", name)
-        ]
-        lines += [f"import {config.__name__}", *own] if own else []
-    return lines
 
 
 def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from firstbad.decoding.loops import Generate, by_keyword
-from firstbad.locate.remedy import confirm
+from firstbad.locate.repro import confirm
 from firstbad.locate.scripts import fill
 from firstbad.locate.trial import Trial
 from firstbad.records import Repro

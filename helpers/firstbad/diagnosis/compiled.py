@@ -15,7 +15,8 @@ from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.modules import guilty_modules, without_artefacts
 from firstbad.locate.observe import Reading, observe
 from firstbad.locate.regions import regions
-from firstbad.locate.remedy import stage_of, work_around, write_repro
+from firstbad.locate.remedy import stage_of, work_around
+from firstbad.locate.repro import write_repro
 from firstbad.locate.search import Fault, Search
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import CLEARLY_WRONG, Trial

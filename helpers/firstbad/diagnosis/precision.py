@@ -13,7 +13,7 @@ from firstbad.diagnosis.verdict import row, untouched, verdict_of
 from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Bench, Lab, death
 from firstbad.locate.observe import Reading
-from firstbad.locate.remedy import write_repro
+from firstbad.locate.repro import write_repro
 from firstbad.locate.search import Fault
 from firstbad.locate.shrink import shrink
 from firstbad.locate.trial import Trial

@@ -1,17 +1,12 @@
-"""Once the faults are known: the stage at which they enter, a workaround, and a repro."""
+"""Once the faults are known: the stage at which they enter, and a workaround."""
 
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from firstbad.locate.backend import Backend, Suspects
 from firstbad.locate.graph import Model, module_of
-from firstbad.locate.isolate import end_with_parent
 from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.search import Fault
-from firstbad.records import BUG_SHOWED, Repro, Workaround
+from firstbad.records import Workaround
 
 MOST_FULL_PROOFS = 6
 NO_FAULT_SEEN = ("clean", "skipped")
@@ -75,43 +70,3 @@ def _is_sound_so_far(lab: Lab, model: Model, variant: Backend, faults: Sequence[
     rest = variant.without_the_engine()
     crashes = all(fault.trial.outcome == "crash" for fault in faults)
     return bool(rest and crashes and lab.trial(lambda: model, rest, full=True).outcome == "clean")
-
-
-def write_repro(bench: Bench, fault: Fault) -> Repro | None:
-    """The first draft that shows the bug, confirmed by running its script in a fresh process."""
-    lab, nodes = bench.lab, fault.shown_by
-    lab.say("writing the repro")
-    if not nodes:
-        return None
-    bug = bench.trial(nodes)
-    if bug.outcome not in BUG_SHOWED or (fault.module is not None and not bug.shows(fault.trial)):
-        return None  # the bug needs the model's own code
-    unconfirmed = None
-    for draft in bench.graph.drafts(nodes, bench.wiring.outputs_of(nodes), lab.backend):
-        if (trial := lab.trial(draft.problem, full=bench.is_full(nodes))).shows(bug):
-            lab.say("confirming the repro in a fresh process")
-            repro = confirm(draft.script(trial), draft.save_values)
-            if repro.confirmed:
-                return repro
-            if unconfirmed:
-                break
-            unconfirmed = repro
-    return unconfirmed
-
-
-def confirm(script: str, save_values: Callable[[Path], str] | None = None) -> Repro:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "repro.py").write_text(script, encoding="utf-8")
-        values = save_values(folder) if save_values else None
-        done = subprocess.run(
-            [sys.executable, "repro.py"],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            preexec_fn=end_with_parent,
-        )
-        # Python also exits 1 on an uncaught exception, so the script must have had its say.
-        confirmed = done.returncode == 1 and "The bug shows" in done.stdout
-        said = done.stdout[done.stdout.find("The bug shows") :].strip() if confirmed else ""
-        return Repro(script, confirmed, said, values, (folder / values).read_bytes() if values else b"")

@@ -16,9 +16,10 @@ from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
 from firstbad.locate.stand_ins import number_source, sketch
 from firstbad.locate.trial import Trial
-from firstbad.torch_compat import changed_settings, custom_op_kernels
+from firstbad.torch_compat import custom_op_kernels
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program
+from firstbad.torch_graphs.settings import changed_settings
 
 VALUES_FILE = "values.pt"
 LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True)'
