@@ -16,6 +16,7 @@ from firstbad.torch_graphs.problem import Call
 
 PRIVATE = re.compile(r"_.*|model_type|architectures|transformers_version|id2label|label2id|(torch_)?dtype")
 MOST_PARAMETERS = 2e9
+TOLERANCE = (2e-4, 2e-4, 0)  # the script runs in float32 on a CPU
 
 
 def write_repro(model: Any, loop: Generate, call: Call, trial: Trial, guilty: str) -> Repro | None:
@@ -30,6 +31,7 @@ def write_repro(model: Any, loop: Generate, call: Call, trial: Trial, guilty: st
             "decode.jinja",
             f"{names[0]} {'crashes' if trial.failure else 'gives wrong logits'} with a {loop.cache} cache.",
             trial,
+            [TOLERANCE],
             ["import torch", f"from transformers import {', '.join(sorted(names))}"],
             model=names[0],
             config=names[1],
@@ -39,8 +41,9 @@ def write_repro(model: Any, loop: Generate, call: Call, trial: Trial, guilty: st
             length=mask.shape[1],
             steps=loop.steps,
             values_file=None,
+            any_dtype=False,
         )
-        if (repro := confirm(script)).confirmed:
+        if (repro := confirm(script, trial)).confirmed:
             return repro
     return None
 

@@ -127,7 +127,9 @@ def _parts(script: str) -> tuple[list[str], list[tuple[set[str], str]]]:
             imports.append(text)
         elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
             defined.append(({statement.name}, text))
-        elif isinstance(statement, ast.Assign):
+        elif text.startswith("torch."):  # a global setting
+            defined.append(({"torch"}, text))
+        elif isinstance(statement, ast.Assign) and not text.startswith("sys."):
             defined.append(({x.id for x in ast.walk(statement.targets[0]) if isinstance(x, ast.Name)}, text))
     return imports, defined
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from firstbad.locate.backend import Backend
 from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.tolerances import Check
 from firstbad.locate.trial import Trial
 
 
@@ -43,7 +44,7 @@ class Draft:
     """A repro that has yet to be tried."""
 
     problem: Callable[[], Problem]  # exactly what the script builds
-    script: Callable[[Trial], str]
+    script: Callable[[Trial, Check], str]
     save_values: Callable[[Path], str] | None = None  # writes the user's real values, and names the file
 
 

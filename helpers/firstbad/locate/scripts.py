@@ -1,6 +1,7 @@
 """What every repro.py shares: its verdict, its exit codes and its layout."""
 
 import ast
+import inspect
 import re
 import textwrap
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from firstbad.locate.backend import Backend
+from firstbad.locate.difference import Tolerance, difference, typical
 from firstbad.locate.failure import DIED
-from firstbad.locate.graph import Node, Problem
+from firstbad.locate.graph import Node
+from firstbad.locate.tolerances import EXACT
 from firstbad.locate.trial import Trial
 
 SEEDS = 4
@@ -24,8 +27,8 @@ def split_imports(code: str) -> tuple[list[str], str]:
 
 def render_script(
     template: str,
-    problem: Problem,
     trial: Trial,
+    tolerances: Sequence[Tolerance | None],
     backend: Backend,
     nodes: Sequence[Node],
     imports: Sequence[str],
@@ -34,11 +37,19 @@ def render_script(
     names = list(dict.fromkeys(node.op.removeprefix("aten.") for node in nodes if not node.is_view))
     ops = ", ".join(re.sub(r"[^\w.]", "", name) for name in names[:6] or [nodes[-1].op])
     symptom = "crashes on" if trial.failure else "gives a wrong result for"
-    title, tolerance = f"{backend.title} {symptom} {ops}.", _tolerance(problem, trial, backend)
-    return fill(template, title, trial, imports, tolerance=tolerance, any_dtype=backend.sets_dtype, **values)
+    title = f"{backend.title} {symptom} {ops}."
+    return fill(template, title, trial, tolerances, imports, any_dtype=backend.sets_dtype, **values)
 
 
-def fill(template: str, title: str, trial: Trial, imports: Sequence[str], **values: Any) -> str:
+def fill(
+    template: str,
+    title: str,
+    trial: Trial,
+    tolerances: Sequence[Tolerance | None],
+    imports: Sequence[str],
+    **values: Any,
+) -> str:
+    """There is a tolerance for each output. The last also serves for any further ones."""
     templates = Environment(
         loader=PackageLoader("firstbad.locate"),
         undefined=StrictUndefined,
@@ -51,26 +62,20 @@ def fill(template: str, title: str, trial: Trial, imports: Sequence[str], **valu
         message=_phrase(trial),
         builds_only=bool(trial.failure and trial.failure.message.startswith(("The parser", "The builder"))),
         kills=bool(trial.failure and trial.failure.kind == DIED),
-        imports=sorted(set(imports), key=lambda line: (line.startswith("from"), line)),
+        imports=sorted({*imports, "import numpy as np"}, key=lambda line: (line.startswith("from"), line)),
+        tolerances=list(tolerances if len(set(tolerances)) > 1 else tolerances[:1]) or [EXACT],
+        check="\n\n\n".join(map(_without_types, (typical, difference))),
         **values,
     )
     ast.parse(script)
     return script + "\n"
 
 
-def _tolerance(problem: Problem, trial: Trial, backend: Backend) -> float:
-    """Above all that rounding explains, so that a mended release passes, and below the bug's own error."""
-    rounding = max(
-        (
-            each.compare_one(name, leaf).tolerance
-            for each in map(backend.yardstick, problem.expected())
-            for name, leaf in each.eager.items()
-        ),
-        default=0.0,
+def _without_types(function: Any) -> str:
+    source = inspect.getsource(function).strip()
+    return re.sub(
+        r"^def .*", lambda line: re.sub(r"(: | -> )[\w.]+", "", line[0]), source, flags=re.MULTILINE
     )
-    if trial.comparison and not trial.comparison.mismatch:
-        rounding = min(2 * rounding, trial.comparison.error / 2)
-    return float(f"{rounding:.1g}")
 
 
 def _phrase(trial: Trial) -> str:

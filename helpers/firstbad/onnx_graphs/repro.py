@@ -15,6 +15,7 @@ from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Draft, Node
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
 from firstbad.locate.stand_ins import number_source, sketch
+from firstbad.locate.tolerances import Check
 from firstbad.locate.trial import Trial
 from firstbad.onnx_graphs.net import Net
 from firstbad.onnx_graphs.problem import OnnxProblem
@@ -76,9 +77,9 @@ def drafts(
                 problem.counterparts,
             )
 
-        def script(trial: Trial) -> str:
+        def script(trial: Trial, check: Check) -> str:
             imports, recipe = split_imports(backend.recipe(False))
-            imports += ["import numpy as np", "import onnx", "import onnxruntime"]
+            imports += ["import onnx", "import onnxruntime"]
             imports.append("from onnx import TensorProto, helper, numpy_helper")
             helpers, _, recipe = recipe.rpartition("\n\n\n")
             recipe = re.sub(r"\bcalls\b", "FEEDS", recipe)
@@ -94,8 +95,8 @@ def drafts(
             same_outputs = places == list(range(len(problem.reference.outputs)))
             return render_script(
                 "onnx.jinja",
-                made(),
                 trial,
+                check.tolerances,
                 backend,
                 nodes,
                 imports=imports,

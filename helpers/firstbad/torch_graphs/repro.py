@@ -15,6 +15,7 @@ from firstbad.locate.graph import Draft, Node
 from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
 from firstbad.locate.stand_ins import number_source, sketch
+from firstbad.locate.tolerances import Check
 from firstbad.locate.trial import Trial
 from firstbad.torch_compat import custom_op_kernels
 from firstbad.torch_graphs.problem import Call, TorchProblem
@@ -49,7 +50,7 @@ def drafts(
             module, calls = names["make"]()
             return TorchProblem(module, [Call(args) for args in calls], stateless=backend.stateless)
 
-        def script(trial: Trial) -> str:
+        def script(trial: Trial, check: Check) -> str:
             made = problem()
             imports, build = _build_source(backend, list(dynamic.values()))
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
@@ -58,8 +59,8 @@ def drafts(
             setting_imports, settings = split_imports("\n".join(changed_settings()))
             return render_script(
                 "torch.jinja",
-                made,
                 trial,
+                [*check.tolerances, check.of_side_effects] if writes else check.tolerances,
                 backend,
                 nodes,
                 imports=imports + kernel_imports + setting_imports,
@@ -167,9 +168,9 @@ def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
         back = tuple(in_memory.index(dim) for dim in range(core.ndim))
         code = f"{_seeded(core.permute(in_memory), seed)}.permute{back}"
     elif not core.is_contiguous():
-        dtype = "" if core.dtype == torch.float32 else f", dtype={core.dtype}"
+        dtype = "" if core.dtype == torch.get_default_dtype() else f", dtype={core.dtype}"
         code = f"torch.empty_strided({tuple(core.shape)}, {core.stride()}{dtype}).copy_({code})"
-    if tensor.device.type != "cpu":
+    if tensor.device != torch.get_default_device():
         code += f'.to("{tensor.device}")'
     return f"{code}.expand{tuple(tensor.shape)}" if any(expanded) else code
 
@@ -177,7 +178,7 @@ def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
 def _seeded(tensor: torch.Tensor, seed: int) -> str:
     shape, found = tuple(tensor.shape), sketch(as_array(tensor), seed)
     numbers = [number_source(each) for each in found.numbers]
-    dtype: torch.dtype | None = torch.float32
+    dtype: torch.dtype | None = torch.get_default_dtype()
     match found.kind:
         case "full":
             return f"torch.full({shape}, {numbers[0]}, dtype={tensor.dtype})"
