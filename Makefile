@@ -1,6 +1,7 @@
-PYTHON ?= python3
+# It only starts the set-up. It is looked up away from .python-version, which pyenv may be unable to meet.
+PYTHON ?= $(shell cd / && python3 -c 'import sys; print(sys.executable)' || echo python3)
 BIN := .venv/bin
-READY := .venv/.ready
+READY := .venv/.ready-$(shell cat .python-version)
 
 .PHONY: report test test-releases test-browser test-gpu record-gpu lint lab bench
 
@@ -39,12 +40,6 @@ bench: $(READY)
 lab: $(READY)
 	$(BIN)/firstbad lab
 
-$(READY): pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("firstbad needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
-	@echo "Installing the workbench into .venv ..."
-	@$(BIN)/pip install --quiet --editable '.[workbench]' >.venv/install.log 2>&1 || { \
-		tail -n 3 .venv/install.log; \
-		echo "pip could not install the workbench. Check the network, then run make again. Full log: .venv/install.log"; \
-		exit 1; }
+$(READY): pyproject.toml $(wildcard .venv/pyvenv.cfg)
+	@"$(PYTHON)" scripts/bootstrap.py
 	@touch $@

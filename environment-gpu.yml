@@ -4,7 +4,7 @@ name: firstbad-gpu
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.14
   - pip
   - pip:
       - --editable .[workbench,tensorrt]

@@ -25,7 +25,7 @@ name: firstbad
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
+  - python=3.14
   - pip
   - pip:
       - {}
