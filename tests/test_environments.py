@@ -1,11 +1,12 @@
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
 from firstbad.errors import SetupError
 from firstbad.sweep import install
-from firstbad.sweep.environments import parse_requirements, resolve
+from firstbad.sweep.environments import Environment, parse_requirements, resolve
 
 GOOD = '[sets]\ndefault = ["old"]\n[environments]\nold = { requirements = "torch==2.5.1" }\n'
 
@@ -32,12 +33,13 @@ def catalogue(tmp_path, monkeypatch):
     ],
 )
 def test_requirements_as_people_type_them(text):
-    assert parse_requirements(text)[-2:] == ("torch==2.10.0", "transformers==4.57.1")
+    held = Environment("mine", parse_requirements(text)).requirements_on("3.14.2")
+    assert {each.partition(";")[0] for each in held[-2:]} == {"torch==2.10.0", "transformers==4.57.1"}
 
 
 def test_what_is_not_named_comes_from_the_workbench():
     assert parse_requirements("transformers>=4.48, <4.49")[-2:] == (
-        "torch==2.13.0",
+        f"torch=={metadata.version('torch').partition('+')[0]}",
         "transformers<4.49,>=4.48",
     )
 
@@ -55,7 +57,7 @@ def test_files_saved_on_windows_read_the_same(catalogue, tmp_path, encoding):
     catalogue.write_bytes(GOOD.replace("\n", "\r\n").encode(encoding))
     assert resolve([]) == expected
     (tmp_path / "my needs.txt").write_bytes("# à moi\r\ntorch==2.10\r\n".encode(encoding))
-    assert resolve(["my needs.txt"])[0].requirements[-2] == "torch==2.10"
+    assert "torch==2.10" in resolve(["my needs.txt"])[0].requirements
     (tmp_path / "empty.txt").write_text("", encoding=encoding)
     with pytest.raises(SetupError, match="names none"):
         resolve(["empty.txt"])

@@ -140,7 +140,8 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     assert not_installed("torch", "onnx_ir").endswith(
         "firstbad[onnx]. Run `pip install onnx onnx-ir onnxscript onnxruntime`."
     )
-    assert not_installed("torch_tensorrt").endswith("`pip install torch-tensorrt torch==2.13.0`.")
+    mine = torch.__version__.partition("+")[0]
+    assert not_installed("torch_tensorrt").endswith(f"`pip install torch-tensorrt torch=={mine}`.")
 
 
 def test_init_writes_a_workbook_and_replaces_nothing(firstbad, tmp_path):

@@ -19,6 +19,9 @@ def attention(q, k, v, mask, scale):
     return torch.softmax(q @ k.transpose(-2, -1) / scale + mask, dim=-1) @ v
 
 
+@pytest.mark.skipif(
+    not "2.12" <= torch.__version__ < "2.15", reason="the crash is in these; test_releases.py runs it on one"
+)
 @pytest.mark.parametrize("scale", [torch.tensor(0.5), torch.linspace(0.5, 2, 4).view(4, 1, 1)])
 def test_the_guard_works_after_a_first_compile_and_comes_off(scale):
     reference = Reference(attention, *torch.randn(3, 2, 4, 8, 16), torch.randn(8, 8), scale)

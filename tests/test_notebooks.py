@@ -36,13 +36,13 @@ def test_plain_papermill_runs_from_any_folder_and_the_summary_reads_the_result(t
     out = tmp_path / "out.ipynb"
     executed = papermill(ROOT / "notebooks/inductor_tensor_scale.ipynb", out, "-p", "scale", 0.25)
     (run,) = load_runs(out)
-    assert (run.notebook, run.outcome, run.fix_verified) == ("inductor_tensor_scale", "crash", True)
+    assert (run.notebook, run.outcome, run.fix_verified) == ("inductor_tensor_scale", "clean", None)
     assert run.parameters == {"scale": 0.25}
     assert pictures(executed) >= 2
 
     summary = papermill(ROOT / "notebooks/summary.ipynb", tmp_path / "summary.ipynb", "-p", "sources", out)
     assert pictures(summary) == 2
-    assert "Crashes on torch 2.13.0" in json.dumps(summary)
+    assert "Right on torch 2.16.0" in json.dumps(summary)
 
 
 def test_mixtral_is_clean_on_the_workbench(tmp_path):

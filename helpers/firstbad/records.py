@@ -38,6 +38,8 @@ class Run:
     fix_verified: bool | None = None
     package: str = ""  # the one whose releases the notebook studies
     versions: dict[str, str] = field(default_factory=dict)
+    torch_source: str = ""  # whose build it is, such as conda-forge or PyPI
+    instruction_set: str = ""  # the vector instructions that Inductor picks there
     error: float | None = None
     rounding: float | None = None
     fixed_error: float | None = None

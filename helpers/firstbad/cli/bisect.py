@@ -46,7 +46,7 @@ def bisect(
         raise SetupError(
             "A bisection varies the package alone. Give one environment, and one value of each -p."
         )
-    search = Bisection(releases.releases_between(package, first, last))
+    search = Bisection(releases.releases_between(package, first, last, bases[0]))
 
     from firstbad.cli.progress import SweepProgress
     from firstbad.records import write_json

@@ -2,16 +2,20 @@
 
 import ast
 import gc
+import os
+import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from firstbad import workbook
+from firstbad.errors import SetupError
 
 FILE = click.Path(path_type=Path)
+INSIDE = "FIRSTBAD_INSIDE_ENV"  # set once the command runs in the environment that --env names
 
 
 @click.command()
@@ -44,18 +48,29 @@ FILE = click.Path(path_type=Path)
     nargs=2,
     multiple=True,
     metavar="NAME VALUE",
-    help="A setting of tensorrt or torch-tensorrt. Repeatable.",
+    help="A setting of the backend, such as an option of torch.compile or of TensorRT's builder. Repeatable.",
+)
+@click.option(
+    "--env",
+    metavar="ENV",
+    help="Other releases: a name in data/environments.toml, requirements ('torch==2.13.0') or a Python.",
 )
 @click.option("--locate-only", is_flag=True, help="Stop at the culprits, with no stage, workaround or repro.")
 @click.option(
     "--out", type=FILE, metavar="DIR", help="The folder to write.  [default: a new one in outputs/]"
 )
-def diagnose(model: str, out: Path | None, settings: tuple[tuple[str, str], ...], **options: Any) -> None:
+def diagnose(
+    model: str, env: str | None, out: Path | None, settings: tuple[tuple[str, str], ...], **options: Any
+) -> None:
     """Find the first bad operation of a model, a workaround and a small repro.
 
     MODEL is file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Face folder. The function,
     `build` by default, returns (model, inputs). Exits 0 for clean, 1 for wrong or crash, and 2 otherwise.
     """
+    is_inside = os.environ.pop(INSIDE, None)
+    if env is not None and not is_inside:
+        _start_again_in(env)
+
     from firstbad.diagnosis import api, files
 
     out = out or workbook.unused_folder(workbook.outputs(), "diagnosis")
@@ -68,8 +83,24 @@ def diagnose(model: str, out: Path | None, settings: tuple[tuple[str, str], ...]
         click.echo(f"\nThe earlier diagnosis in {out} is left as it was.", err=True)
     else:
         click.echo(f"\nReport: {diagnosis.save(out).absolute()}")
+        if is_inside and diagnosis.repro:
+            click.echo(f"Repro, on these releases: {shlex.join([sys.executable, str(out / files.REPRO)])}")
     gc.freeze()  # or Python spends a third of a second on freeing pandas and matplotlib
     sys.exit(diagnosis.exit_code)
+
+
+def _start_again_in(env: str) -> NoReturn:
+    """Become the same command, on that environment's Python and with this copy of the helpers."""
+    from firstbad.sweep import environments, install, kernels
+
+    environment, *others = environments.resolve([env])
+    if others:
+        raise SetupError(f"{env} is a set, and a diagnosis runs in one environment. Try {environment.name}.")
+    if not (environment.python or environment.is_built):
+        click.echo(f"Building {environment.name}, for this and later runs.", err=True)
+    interpreter = install.prepare(environment)
+    variables = os.environ | kernels.variables(environment, interpreter) | {INSIDE: "1"}
+    os.execve(interpreter.python, [str(interpreter.python), "-P", "-m", "firstbad", *sys.argv[1:]], variables)
 
 
 def _value(text: str) -> Any:

@@ -29,7 +29,8 @@ def list_environments() -> None:
     rows = [("environment", "state", "sets", "requirements")]
     for each in named + others:
         sets = ",".join(name for name, members in catalogue.sets.items() if each.name in members)
-        rows.append((each.name, "built" if each.is_built else "not built", sets, " ".join(each.requirements)))
+        state = "this Python" if each.python else "built" if each.is_built else "not built"
+        rows.append((each.name, state, sets, " ".join(each.requirements)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -60,7 +61,7 @@ def build(names: tuple[str, ...]) -> None:
 def remove(names: tuple[str, ...], everything: bool) -> None:
     """Remove environments from the cache."""
     from firstbad.sweep import install
-    from firstbad.sweep.environments import resolve
+    from firstbad.sweep.environments import WORKBENCH, resolve
 
     if everything == bool(names):
         raise SetupError("Name the environments to remove, or pass --all alone.")
@@ -69,6 +70,8 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
         click.echo("Removed every environment, and the downloads.")
         return
     for environment in resolve(names):
+        if environment == WORKBENCH and WORKBENCH.name not in names:
+            continue  # a set may hold it, and it is not in the cache
         if environment.python:
             raise SetupError(f"{environment.name} is your own Python, which firstbad never alters.")
         click.echo(f"{environment.name}: {'removed' if environment.is_built else 'was not built'}")

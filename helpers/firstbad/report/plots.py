@@ -107,7 +107,7 @@ def plot_heat_maps(
     for axes, (title, frame) in zip(panels, frames.items(), strict=True):
         values = frame.to_numpy(dtype=float).clip(*limits)
         image = axes.imshow(values, cmap=colours, norm=LogNorm(*limits), aspect="auto")
-        for row, column in np.argwhere(np.isnan(values)):
+        for row, column in np.argwhere(np.isnan(values)).tolist():
             axes.text(column, row, "×", ha="center", va="center", color=GREY)
         every = math.ceil(frame.shape[1] / 16)
         axes.set_xticks(range(0, frame.shape[1], every), [plain(name) for name in frame.columns[::every]])

@@ -4,11 +4,12 @@ import contextlib
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from firstbad.errors import SetupError, not_installed
 from firstbad.records import Outcome, Run
+from firstbad.sweep.environments import WORKBENCH
 from firstbad.sweep.job import Job
 from firstbad.sweep.run import Progress, perform
 from firstbad.sweep.store import Result, helpers_digest
@@ -23,6 +24,8 @@ def perform_on_a_worker(job: Job, helpers: str, stop_name: str) -> Result:
         return _no_result(
             job, "error", "A worker has another firstbad than this one. Install the same on each."
         )
+    if job.environment.python and job.environment.name == WORKBENCH.name:
+        job = replace(job, environment=WORKBENCH)  # this worker's, which may be at another path
     return perform(job, Event(stop_name))
 
 

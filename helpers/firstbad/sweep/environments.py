@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shutil
+import sys
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
@@ -19,12 +21,16 @@ from packaging.utils import canonicalize_name
 from firstbad import workbook
 from firstbad.errors import SetupError, unknown
 
-PYTHON = "3.11"  # the one that conda-forge builds every supported torch for
+PYTHONS = ("3.15", "3.14", "3.13", "3.12")  # an environment gets the first that its releases have builds for
 ONNX = {"onnx", "onnxscript", "onnxruntime"}
 ALWAYS_PRESENT = {"torch", "transformers", *ONNX}
-# tqdm warns without ipywidgets.
-KERNEL_NEEDS = ("ipykernel", "ipywidgets", "jinja2", "matplotlib", "numpy", "pandas")
+# What the helpers import there. tqdm warns without ipywidgets.
+KERNEL_NEEDS = ("click", "ipykernel", "ipywidgets", "jinja2", "matplotlib", "numpy", "pandas", "safetensors")
 READY = "firstbad-environment.json"  # written last, so a folder without it is half-built
+
+
+class Unresolvable(SetupError):
+    """No set of releases meets the requirements on one Python. Another Python may do."""
 
 
 def cache_folder() -> Path:
@@ -44,6 +50,19 @@ class Environment:
     name: str
     requirements: tuple[str, ...] = ()
     python: Path | None = None  # the user's own, which is never altered
+    torch_from_pypi: bool = False  # even where conda-forge, or the user's Python, has that release
+
+    def requirements_on(self, python: str) -> list[str]:
+        """Those whose markers hold on that full version of Python."""
+        place = {"python_version": python.rpartition(".")[0], "python_full_version": python}
+        place["implementation_version"] = python
+        held = [
+            x for x in self.requirements if not (marker := Requirement(x).marker) or marker.evaluate(place)
+        ]
+        _refuse_repeats(held)
+        if absent := ALWAYS_PRESENT - set(map(package_of, held)):
+            raise Unresolvable(f"The markers leave no release of {min(absent)} for Python {python}.")
+        return held
 
     @property
     def needs_gpu(self) -> bool:
@@ -55,10 +74,11 @@ class Environment:
     @property
     def folder(self) -> Path:
         """Named by the requirements, so two spellings of one environment share an install."""
-        return cache_folder() / "envs" / digest(PYTHON, KERNEL_NEEDS, sorted(self.requirements))
+        return cache_folder() / "envs" / digest(KERNEL_NEEDS, sorted(self.requirements), self.torch_from_pypi)
 
     @property
     def is_built(self) -> bool:
+        """In the cache, which a Python of the user's never is."""
         return (self.folder / READY).is_file()
 
     @property
@@ -70,10 +90,14 @@ class Environment:
         return f"{re.sub(r'[^a-z0-9.]+', '-', words.lower())[:60].strip('-.')}-{digest(self.name)[:6]}"
 
 
+WORKBENCH = Environment("workbench", python=Path(sys.executable))  # the Python that runs firstbad
+
+
 def built() -> Iterator[Environment]:
     for marker in sorted(cache_folder().glob(f"envs/*/{READY}")):
         stored = json.loads(marker.read_bytes())
-        environment = Environment(stored["name"], tuple(stored["requirements"]))
+        from_pypi = stored.get("torch_from_pypi", False)
+        environment = Environment(stored["name"], tuple(stored["requirements"]), torch_from_pypi=from_pypi)
         if environment.is_built:
             yield environment
 
@@ -89,34 +113,45 @@ def _requirements_in(text: str) -> Iterator[str]:
             yield from filter(None, re.split(r"\s*,\s*(?=[A-Za-z]|$)(?![^\[]*\])|\s+", tight))
 
 
+def _refuse_repeats(requirements: Iterable[str]) -> None:
+    for package, count in Counter(map(package_of, requirements)).items():
+        if count > 1:
+            raise SetupError(f"The requirements name {package} twice. Give each release its own environment.")
+
+
 def parse_requirements(text: str) -> tuple[str, ...]:
-    """Requirements as people type them, with the workbench's torch, transformers and ONNX unless named."""
-    asked: dict[str, str] = {}
+    """Requirements as people type them, with the workbench's torch, transformers and ONNX unless named.
+
+    A marker on Python's version is kept, since the environment's Python is chosen only when it is built.
+    """
+    lines = []
     for word in _requirements_in(text):
         try:
-            package = package_of(word)
+            requirement = Requirement(word)
         except InvalidRequirement:
             raise SetupError(f"{word!r} is not a requirement. Write it like torch==2.10.0.") from None
-        if (marker := Requirement(word).marker) and not marker.evaluate({"python_version": PYTHON}):
-            continue
-        if package in asked:
-            raise SetupError(f"The requirements name {package} twice. Give each release its own environment.")
-        asked[package] = str(Requirement(word.partition(";")[0].strip()))
+        if requirement.marker and not re.search(
+            r"(python|implementation)\w*_version", str(requirement.marker)
+        ):
+            if not requirement.marker.evaluate():
+                continue
+            requirement.marker = None
+        lines.append(str(requirement))
+    _refuse_repeats(each for each in lines if not Requirement(each).marker)
+    asked = set(map(package_of, lines))
     pins = [Requirement(line) for line in metadata.requires("firstbad") or ()]
     defaults = {
         pin.name: f"{pin.name}{pin.specifier}" for pin in pins if pin.name in ALWAYS_PRESENT and pin.specifier
     }
-    if ONNX & asked.keys():
-        defaults |= {
-            name: name for name in ONNX
-        }  # they depend on each other, so the rest must be free to fit
+    if ONNX & asked:  # they depend on each other, so the rest must be free to fit
+        defaults |= {name: name for name in ONNX}
     if any("tensorrt" in name for name in asked):
         defaults["polygraphy"] = "polygraphy"  # it runs the engines
     if "tensorrt-rtx" in asked:
         defaults["nvidia-cuda-runtime"] = "nvidia-cuda-runtime"  # a CPU build of torch brings none
     if any(name.startswith("torch-tensorrt") for name in asked):
         defaults["torch"] = "torch"  # each release pins its own
-    return tuple({**defaults, **asked}.values())
+    return (*(default for name, default in defaults.items() if name not in asked), *lines)
 
 
 @dataclass(frozen=True)
@@ -137,7 +172,7 @@ class Catalogue:
         for table, content in data.items():
             if table not in ("sets", "environments") or not isinstance(content, dict):
                 raise unknown("table", table, ["sets", "environments"])
-        environments = {}
+        environments = {WORKBENCH.name: WORKBENCH}
         for name, entry in data.get("environments", {}).items():
             match entry:
                 case {"requirements": str(text), **rest} if not rest:

@@ -25,7 +25,7 @@ from firstbad.report.notebooks import read_notebook, run_of, scrubber_for
 from firstbad.report.pages import notebook_page
 from firstbad.sweep import papermill_process
 from firstbad.sweep.environments import cache_folder
-from firstbad.sweep.install import Interpreter
+from firstbad.sweep.interpreter import Interpreter
 from firstbad.sweep.job import Job
 from firstbad.sweep.kernels import helpers_path, write_kernel
 from firstbad.sweep.papermill_process import EXECUTED, KERNEL, KERNEL_DIED, PARAMETERS, SOURCE

@@ -28,7 +28,7 @@ class Job:
 
     @property
     def stem(self) -> str:
-        point = f"--{digest(sorted(self.parameters.items()))[:8]}" * self.in_a_grid
+        point = f"--{digest(sorted(self.parameters.items()))[:8]}" if self.in_a_grid else ""
         return f"{self.investigation.name}--{self.environment.slug}{point}"
 
     @property

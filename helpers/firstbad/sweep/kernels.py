@@ -7,7 +7,7 @@ from pathlib import Path
 
 from firstbad import workbook
 from firstbad.sweep.environments import Environment, cache_folder, digest, package_of
-from firstbad.sweep.install import Interpreter
+from firstbad.sweep.interpreter import Interpreter
 
 
 def helpers_path() -> Path:

@@ -1,46 +1,39 @@
 """The real releases of a package, and an environment for each."""
 
-import re
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from firstbad.errors import SetupError
 from firstbad.records import Run
-from firstbad.sweep.environments import ONNX, PYTHON, Environment, package_of, parse_requirements
+from firstbad.sweep.environments import ONNX, PYTHONS, Environment, package_of, parse_requirements
+from firstbad.sweep.interpreter import Interpreter
+from firstbad.sweep.package_index import listed_releases
 
 
-def releases_between(package: str, first: str, last: str) -> list[str]:
-    """Oldest first, with both ends. pip knows the user's index, and leaves out yanked releases."""
+def releases_between(package: str, first: str, last: str, base: Environment | None = None) -> list[str]:
+    """Oldest first, with both ends: for the user's own Python, or for any that an environment can get."""
     try:
         name, ends = canonicalize_name(package, validate=True), sorted(map(Version, (first, last)))
     except (InvalidVersion, ValueError) as error:
         raise SetupError(f"{error}. Write them like --package torch --from 2.8.0 --to 2.13.0.") from None
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "index",
-        "versions",
-        name,
-        "--python-version",
-        PYTHON,
-        "--retries=1",
-    ]
-    listed = re.search(
-        "Available versions: (.*)", subprocess.run(command, capture_output=True, text=True).stdout
-    )
-    if not listed:
-        raise SetupError(f"The package index lists no release of {package}. Check the name and the network.")
-    known = sorted({Version(Version(each).public) for each in listed[1].split(", ")})
+    pythons = [Interpreter.at(base.python).version] if base and base.python else PYTHONS
+    with ThreadPoolExecutor() as pool:
+        known = sorted(set().union(*pool.map(partial(listed_releases, name), pythons)))
+    if not known:
+        raise SetupError(
+            f"The package index lists no release of {package} for Python {' or '.join(pythons)}. "
+            "Check the name and the network."
+        )
     for end in ends:
         if end not in known:
             near = [*(x for x in known if x < end)][-1:] + [*(x for x in known if x > end)][:1]
             raise SetupError(
-                f"{package} {end} is not a release, or was yanked. Try {' or '.join(map(str, near))}."
+                f"{package} {end} is not a release for Python {' or '.join(pythons)}, or was yanked. "
+                f"Try {' or '.join(map(str, near))}."
             )
     if ends[0] == ends[1]:
         raise SetupError("--from and --to are the same release. Give two.")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -18,9 +18,11 @@ from firstbad.sweep import store
 from firstbad.sweep.environments import Environment, cache_folder
 from firstbad.sweep.execute import Stop, execute
 from firstbad.sweep.gpu import gpu
-from firstbad.sweep.install import Interpreter, prepare
+from firstbad.sweep.install import prepare
+from firstbad.sweep.interpreter import Interpreter
 from firstbad.sweep.job import Job
 from firstbad.sweep.store import Result
+from firstbad.sweep.torch_build import torch_build
 
 
 class Progress(Protocol):
@@ -57,6 +59,10 @@ def perform(job: Job, stop: Stop, install: Callable[[Environment], Interpreter] 
             return earlier
         result = execute(job, interpreter, stop)
         if not stop.is_set():
+            if "torch" in result.run.versions:
+                built = torch_build(job.environment, interpreter)
+                run = replace(result.run, torch_source=built.source, instruction_set=built.instruction_set)
+                result = replace(result, run=run)
             store.keep(job, interpreter, result)
     except (SetupError, OSError) as error:
         return Result(job.stamp(Run("error", str(error)), Scrubber({cache_folder(): "$CACHE"})))

@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
-import platform
 import shutil
 import tempfile
 from dataclasses import dataclass, field, replace
@@ -14,12 +12,10 @@ from pathlib import Path
 from firstbad import workbook
 from firstbad.records import Run, check_format, write_json
 from firstbad.sweep.environments import cache_folder, digest
-from firstbad.sweep.gpu import gpu
-from firstbad.sweep.install import Interpreter
+from firstbad.sweep.interpreter import Interpreter
 from firstbad.sweep.job import Job
 
 RUN, NOTEBOOK, PAGE = "run.json", "notebook.ipynb", "page.html"
-SETTINGS = ("TORCH", "PYTORCH", "CUDA", "NVIDIA", "ATEN", "ONEDNN", "MKL", "OMP_NUM", "CXX", "PYTHONPATH")
 
 
 @dataclass(frozen=True)
@@ -39,13 +35,6 @@ def helpers_digest() -> str:
     ).hexdigest()
 
 
-@cache
-def _hardware() -> tuple[object, ...]:
-    described = Path("/proc/cpuinfo").read_text().splitlines() if platform.system() == "Linux" else []
-    processor = sorted({line for line in described if line.startswith(("model name", "flags", "Features"))})
-    return platform.system(), platform.machine(), os.cpu_count(), processor, gpu()
-
-
 def stamp_of(path: str) -> str:
     try:
         found = Path(path).stat()
@@ -56,10 +45,8 @@ def stamp_of(path: str) -> str:
 
 def _folder(job: Job, interpreter: Interpreter) -> Path:
     notebook = job.investigation
-    settings = sorted(each for each in os.environ.items() if each[0].startswith(SETTINGS))
     subject = notebook.text, str(notebook.path), job.stem, sorted(job.parameters.items())
-    place = str(interpreter.python), sorted(interpreter.packages.items()), settings, _hardware()
-    return cache_folder() / "results" / (digest(subject, helpers_digest()) + digest(place))
+    return cache_folder() / "results" / (digest(subject, helpers_digest()) + interpreter.fingerprint())
 
 
 def recall(job: Job, interpreter: Interpreter) -> Result | None:
