@@ -9,6 +9,8 @@ from firstbad.backends.inductor import Inductor
 from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
 from firstbad.locate.definitions import definitions_of, imports_apart, names_in
+from firstbad.locate.expected import Expected
+from firstbad.locate.tf32 import UnderTf32
 
 CALLS = {1: "{}(model)", 2: "{}(model, args)", 3: "{}(model, args, kwargs)"}
 
@@ -55,6 +57,9 @@ class Custom(Backend):
         return "\n\n\n".join(
             ["\n".join(imports), *definitions, f"{self._imports}compiled = {self._call.format('backend')}"]
         )
+
+    def yardstick(self, expected: Expected) -> Expected:
+        return UnderTf32.around(expected, needs_evidence=True)  # there may be an engine behind it
 
     def warm_up(self) -> None:
         """The callable itself may keep what it is given, so only the compiler that it names is warmed."""

@@ -73,7 +73,7 @@ class Eager(Backend):
         return replace(self, dtype=dtype)
 
     def yardstick(self, expected: Expected) -> Expected:
-        return Narrowed(expected.eager, expected.exact, dtype=self.dtype)
+        return Narrowed.around(expected, dtype=self.dtype)
 
 
 FOR_MODELS = Eager

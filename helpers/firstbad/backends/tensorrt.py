@@ -57,7 +57,7 @@ class TensorRT(Backend):
 
     def yardstick(self, expected: Expected) -> Expected:
         if self.options.get("fp16"):
-            return Narrowed(expected.eager, expected.exact, dtype="float16")
+            return Narrowed.around(expected, dtype="float16")
         return UnderTf32.around(expected)  # an engine may use it whatever the flag says
 
     def recipe(self, dynamic: bool) -> str:

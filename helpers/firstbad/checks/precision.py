@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
-from firstbad.locate.compare import Comparison, worst
+from firstbad.locate.compare import EPSILON, Comparison, worst
 from firstbad.locate.failure import Failure
-from firstbad.locate.narrow import compare_narrow
+from firstbad.locate.narrow import OF_THE_LARGEST, compare_narrow
 from firstbad.locate.trial import Trial
 from firstbad.torch_graphs.places import Place, locating
 from firstbad.torch_graphs.problem import TorchProblem
@@ -28,6 +28,7 @@ from firstbad.torch_graphs.tape import function_name, nested_leaves
 
 SAMPLE = 1 << 18  # elements kept of each of the original's results
 JUMP = 4.0  # an operation is a suspect when its error is this many times what it was given
+BLURRED = 0.1  # of a small sum. More than this is another answer
 ORDERINGS = {"sort", "argsort", "topk"}
 CHOICES = {*ORDERINGS, "argmax", "argmin", "max", "min", "gt", "ge", "lt", "le"}
 SUMS = {"linear", "matmul", "sum", "mean", "dot", "einsum", "addmm"}
@@ -161,7 +162,7 @@ class Follower:
         excess = inherited
         if is_paired and not all(_is_view(x, inputs) for x in results):
             comparison = self._compare(results, partners)
-            if comparison.wrong and inherited <= 1 and _is_near_tie(name, results, partners):
+            if comparison.wrong and inherited <= 1 and _is_near_tie(name, results, partners, self._dtype):
                 self.trace.near_ties += 1
                 result = _decided_as(result, partners, name in SUMS)
                 results = _results(name, inputs, result)
@@ -195,10 +196,12 @@ def _is_view(tensor: torch.Tensor, inputs: list[torch.Tensor]) -> bool:
     return any(each is not tensor and each.untyped_storage() is storage for each in inputs[:1])
 
 
-def _is_near_tie(name: str, results: list[torch.Tensor], partners: list[Any]) -> bool:
-    """Any rounding tips some close choices, and swamps a lone sum that happens to come near zero."""
+def _is_near_tie(name: str, results: list[torch.Tensor], partners: list[Any], dtype: str) -> bool:
+    """Any rounding tips some close choices, and blurs a lone sum that happens to come near zero."""
     if name in SUMS:
-        return results[0].numel() < 8 and bool(results[0].isfinite().all() and results[0].any())
+        original, most = partners[0][1], min(OF_THE_LARGEST * EPSILON[dtype], BLURRED)
+        is_few = original.numel() < 8 and original.is_floating_point()
+        return is_few and bool((results[0].flatten() - original).abs().max() <= most * original.abs().max())
     choices = [
         (x, sample) for x, (_, sample, _) in zip(results, partners, strict=True) if not x.is_floating_point()
     ]

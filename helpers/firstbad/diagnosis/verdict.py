@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from firstbad.diagnosis.digits import notes_on_digits
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.backend import Backend
@@ -47,7 +48,7 @@ def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject
         rounding=verdict.comparison.rounding if verdict.comparison else None,
         rows=[row(None, "the whole model", None, whole, verdict.outcome)] * (verdict.outcome != "skipped"),
         versions=imported_versions(),
-        notes=[*model.notes(), *verdict.remarks],
+        notes=[*model.notes(), *verdict.remarks, *notes_on_digits(request, model, verdict)],
     )
 
 

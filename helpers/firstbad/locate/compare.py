@@ -1,7 +1,7 @@
 """Is a difference a fault, or rounding? The yardstick is eager's own error against float64."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,15 @@ class Comparison:
     rounding: float = 0.0  # the same for eager
     excess: float = 0.0  # the error as a multiple of what rounding can explain
     name: str = "output"
-    mismatch: str = ""  # set when the values cannot be compared as numbers
+    mismatch: str = ""  # set when the values cannot be compared as numbers. It quotes none of them
     kind: str = "value"  # or shape, or dtype
     tolerance: float = 0.0  # the largest distance that rounding explains
     close_call: "Comparison | None" = None  # what it would be, had a near tie not been let fall the other way
+    size: float = 0.0  # of the largest value
+    place: str = ""  # an index, if the figures are those of one element or slice
+    lost: bool = False  # it differs from eager where rounding has left no digits to judge by
+    sensitivity: float = 0.0  # a fault of this share of the values, in all of a leaf, would have been seen
+    as_tf32: bool = False  # it passes only as a backend that uses TF32
 
     @property
     def wrong(self) -> bool:
@@ -48,9 +53,24 @@ class Comparison:
             return f"{self.name} {self.mismatch}"
         if self.close_call:
             return "within rounding, which tips a near tie (an argmax, a threshold or the like)"
-        if not self.wrong:
-            return f"within rounding (error {self.error:.2g}; eager's own is {self.rounding:.2g})"
-        return f"{self.name} is off by {self.error:.2g}; eager's own rounding error is {self.rounding:.2g}"
+        if self.lost:
+            noise = f"eager's own rounding error is {self.rounding:.2g}"
+            return f"{self.name} differs from eager by {self.figures}, and few digits are left: {noise}"
+        if self.wrong:
+            return f"{self.name} is off by {self.figures}; eager's own rounding error is {self.rounding:.2g}"
+        if self.as_tf32:
+            return f"within the rounding of TF32 (error {self.figures})"
+        return f"within rounding (error {self.figures}; eager's own is {self.rounding:.2g})"
+
+    @property
+    def figures(self) -> str:
+        place = f" at [{self.place}]" if self.place else ""
+        return f"{self.error:.2g}{place}" + (f" on values of up to {self.size:.2g}" if self.size else "")
+
+
+def rough(figure: Any) -> float:
+    """Figures get shared, and the error of a value that was zeroed is that very value."""
+    return float(f"{float(figure):.3g}")
 
 
 def compare(actual: Mapping[str, Any], eager: Mapping[str, Any], exact: Mapping[str, Any]) -> Comparison:
@@ -62,9 +82,9 @@ def compare(actual: Mapping[str, Any], eager: Mapping[str, Any], exact: Mapping[
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
-    return max(
-        comparisons, key=lambda one: (one.wrong, bool(one.close_call), one.excess), default=Comparison()
-    )
+    every = list(comparisons) or [Comparison()]
+    found = max(every, key=lambda one: (one.wrong, bool(one.close_call), one.as_tf32, one.excess))
+    return replace(found, sensitivity=max(one.sensitivity for one in every))
 
 
 def compare_leaf(
@@ -73,13 +93,13 @@ def compare_leaf(
     """`held_as` is the dtype that the values were computed in, if that is not their own."""
     if isinstance(eager, str) or isinstance(actual, str):
         same = type(actual) is type(eager) and actual == eager
-        return Comparison(name=name) if same else _mismatch(name, f"is {actual!r}, not {eager!r}")
+        return Comparison(name=name) if same else _mismatch(name, "is not what eager gives")
     got, want = as_array(actual), as_array(eager)
     if got.shape != want.shape:
         return _mismatch(name, f"has shape {got.shape}, not {want.shape}", kind="shape")
     if is_array(eager) and dtype_name(actual) != dtype_name(eager):
         return _mismatch(name, f"has dtype {dtype_name(actual)}, not {dtype_name(eager)}", kind="dtype")
-    dtype = held_as or ("float32" if type(eager) is float else dtype_name(eager))  # as from .item()
+    dtype = held_as or held_dtype(eager)
     if dtype not in EPSILON:
         return _compare_discrete(name, got, want)
 
@@ -89,13 +109,21 @@ def compare_leaf(
         differs = np.where(finite, ~np.isfinite(got), (got != want) & ~(np.isnan(got) & np.isnan(want)))
         if differs.any():
             first = differs.argmax()
-            return _mismatch(name, f"has {got[first]:.3g} where eager has {want[first]:.3g}")
+            return _mismatch(name, f"has {_sort_of(got[first])} where eager has {_sort_of(want[first])}")
         got, want, truth = got[finite], want[finite], truth[finite]
     parts = [
         _compare_floats(name, got[at], want[at], truth[at], EPSILON[dtype], limit) for at in _parts(truth)
     ]
     # Mask fills come last, and speak for the leaf only when they are wrong.
     return worst(parts) if not parts or worst(parts).wrong else parts[0]
+
+
+def held_dtype(leaf: Any) -> str:
+    return "float32" if type(leaf) is float else dtype_name(leaf)  # a plain number is likely from .item()
+
+
+def _sort_of(number: float) -> str:
+    return "a finite value" if np.isfinite(number) else str(number)
 
 
 def _mismatch(name: str, mismatch: str, error: float = np.inf, kind: str = "value") -> Comparison:
@@ -111,9 +139,7 @@ def _compare_discrete(name: str, got: np.ndarray, want: np.ndarray) -> Compariso
     differing = int((got != want).sum())
     if not differing:
         return Comparison(name=name)
-    error = (
-        float(np.abs(got.astype(float) - want.astype(float)).max()) if want.dtype.kind in "biu" else np.inf
-    )
+    error = rough(abs(got.astype(float) - want.astype(float)).max()) if want.dtype.kind in "biu" else np.inf
     return _mismatch(name, f"differs in {differing} of {want.size} elements", error)
 
 
@@ -139,7 +165,15 @@ def _compare_floats(
         noise = max(rounding, size * epsilon / 2) or epsilon  # all zeros have no size to go by
         allowed.append(max(limit * noise, min(LIMIT_WHILE_TINY * noise, TINY * size)))
     excess = max(error / most for error, most in zip(errors, allowed, strict=True))
-    return Comparison(errors[0], roundings[0], excess, name, tolerance=allowed[0])
+    return Comparison(
+        rough(errors[0]),
+        rough(roundings[0]),
+        excess,
+        name,
+        tolerance=allowed[0],
+        size=rough(sizes[0]),
+        sensitivity=allowed[1] / sizes[1] if sizes[1] else 0.0,
+    )
 
 
 def norms(values: np.ndarray) -> tuple[float, float]:

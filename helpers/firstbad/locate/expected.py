@@ -1,14 +1,15 @@
 """What a run should give, with all that rounding can do to it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from firstbad.locate.compare import LIMIT, Comparison, compare, compare_leaf, worst
-from firstbad.locate.leaves import as_array, dtype_name, is_array
+from firstbad.locate import parts, ties
+from firstbad.locate.compare import EPSILON, LIMIT, TINY, Comparison, compare, compare_leaf, held_dtype, worst
+from firstbad.locate.leaves import as_array
 
 Leaves = Mapping[str, Any]
 AFTER_THE_CALL = "after the call, "  # starts the name of a leaf that is a side effect
@@ -33,17 +34,43 @@ class Later(Mapping[str, Any]):
         return len(self._made())
 
 
+@dataclass(frozen=True)
+class Tf32:
+    """Which operations keep only 10 mantissa bits of their operands. Convolutions always truncate them."""
+
+    products: bool = True
+    convolutions: bool = True
+    truncates: bool = False  # matrix products truncate too, where they would round
+
+
+@dataclass
+class CloseCalls:
+    """What is known of a model's argmaxes, thresholds and casts to integers."""
+
+    other_ways: Sequence[Leaves] = ()  # runs in which they fall the other way
+    ranks: bool = False  # does it sort, or pick the largest?
+    # For a leaf that holds the very indices of such a choice: do other indices select values that tie?
+    selects_a_tie: Mapping[str, Callable[[np.ndarray], bool]] | None = None
+
+
 @dataclass
 class Expected:
+    """All but `eager` and `exact` is made on demand."""
+
     eager: Leaves
     exact: Leaves
-    # Runs in which close calls (an argmax, a threshold, a cast to int) fall the other way. Made on demand.
-    other_ways: Callable[[], Iterable[Leaves]] = field(default=lambda: ())
-    # The same with TF32's operands, rounded or (given True) truncated. Made on demand.
-    under_tf32: "Callable[[bool], Expected | None] | None" = None
+    close_calls: Callable[[], CloseCalls] = CloseCalls
+    # Ever wider estimates of how far a leaf's elements stray, given its name and a narrower dtype or "".
+    spread: Callable[[str, str], Iterable[np.ndarray]] = lambda name, dtype: ()
+    under_tf32: "Callable[[Tf32], Expected | None]" = lambda tf32: None
     held_as: str = ""  # these two are handed to compare_leaf
     limit: float = LIMIT
     can_jump: bool = True  # false if the model is known to make no close calls
+
+    @classmethod
+    def around(cls, expected: "Expected", **own: Any) -> Self:
+        """The same reference, for a subclass that judges in another way."""
+        return cls(**{each.name: getattr(expected, each.name) for each in fields(Expected)}, **own)
 
     def compare(self, actual: Leaves) -> Comparison:
         if actual.keys() != self.eager.keys():
@@ -55,33 +82,53 @@ class Expected:
         if isinstance(self.exact, Later):
             near = compare_leaf(name, actual, eager, eager, self.held_as, self.limit)
             if near.excess <= SURELY_ROUNDING:
-                return near
-        exact = self.exact[name]
-        plain = compare_leaf(name, actual, eager, exact, self.held_as, self.limit)
-        if not plain.wrong or not is_array(eager) or plain.kind in ("shape", "dtype"):
+                values = self._values(name, actual, eager)
+                if not values or parts.is_surely_rounding(values):
+                    return near
+        plain = self.by_rounding(name, actual)
+        if not plain.wrong or isinstance(eager, str) or isinstance(actual, str) or plain.kind != "value":
             return plain
         if not self.can_jump and FAR < plain.excess < np.inf:
             return plain
-        got, want = as_array(actual), as_array(eager)
-        ways = [as_array(way[name]) for way in self._other_ways if name in way]
+        return self._by_close_calls(name, actual, plain)
+
+    def _values(self, name: str, actual: Any, exact: Any) -> parts.Values | None:
+        """None if there are no floats that differ."""
+        eager = self.eager[name]
+        if isinstance(eager, str) or held_dtype(eager) not in EPSILON:
+            return None
+        if np.array_equal(as_array(actual), as_array(eager), equal_nan=True):
+            return None
+        return parts.Values.of(actual, eager, exact, self.held_as or held_dtype(eager))
+
+    def by_rounding(self, name: str, actual: Any) -> Comparison:
+        """First the leaf as a whole, and then its parts."""
+        whole = compare_leaf(name, actual, self.eager[name], self.exact[name], self.held_as, self.limit)
+        if whole.mismatch or not (values := self._values(name, actual, self.exact[name])):
+            return whole
+        if whole.wrong:
+            if not parts.is_tiny_rounding(values, self.spread(name, "")):
+                return whole
+            whole = replace(whole, excess=1.0, sensitivity=min(whole.sensitivity * whole.excess, TINY))
+        return parts.lost_digits(whole, values) or parts.worst_part(whole, values, self.spread(name, ""))
+
+    def _by_close_calls(self, name: str, actual: Any, plain: Comparison) -> Comparison:
+        got, want, known = as_array(actual), as_array(self.eager[name]), self._close_calls
+        if selects_a_tie := (known.selects_a_tie or {}).get(name):
+            return Comparison(name=name, close_call=plain) if selects_a_tie(got) else plain
+        ways = [as_array(way[name]) for way in known.other_ways if name in way]
         ways = [way for way in ways if way.shape == want.shape]
-        if not ways or np.iscomplexobj(want):
+        if not ways or want.dtype.kind not in "biuf":
             return plain
-        with np.errstate(invalid="ignore"):
-            reach = np.nan_to_num(np.max([abs(way.astype(float) - want) for way in ways], axis=0), posinf=0)
-            distance = abs(got.astype(float) - want)
-        # Only elements that a close call moves are excused, and only about as far as one can move them.
-        moved = reach > plain.tolerance
-        excused = (distance <= 3 * reach + plain.tolerance) & (reach > 0) | moved & (
-            distance <= 3 * reach.max()
-        )
-        if not moved.any():
+        # The tolerance of one part says nothing of the others.
+        excused = ties.excused(got, want, ways, 0.0 if plain.place else plain.tolerance, known.ranks)
+        if not excused.any():
             return plain
-        rest = compare_leaf(
-            name, np.where(excused, want, got), want, exact, self.held_as or dtype_name(eager), self.limit
-        )
+        dtype = self.held_as or held_dtype(self.eager[name])
+        as_arrays = replace(Expected.around(self), eager={name: want}, held_as=dtype)
+        rest = as_arrays.by_rounding(name, np.where(excused, want, got))
         return plain if rest.wrong else replace(rest, close_call=plain)
 
     @cached_property
-    def _other_ways(self) -> list[Leaves]:
-        return list(self.other_ways())
+    def _close_calls(self) -> CloseCalls:
+        return self.close_calls()

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from firstbad.locate.compare import EPSILON, Comparison, compare_leaf, norms, worst
+from firstbad.locate import parts
+from firstbad.locate.compare import EPSILON, Comparison, compare_leaf, norms, rough, worst
 from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.leaves import as_array, is_array
 
@@ -23,7 +24,14 @@ class Narrowed(Expected):
         return worst(self.compare_one(name, actual.get(name, "missing")) for name in names)
 
     def compare_one(self, name: str, actual: Any) -> Comparison:
-        return compare_narrow(name, actual, self.eager[name], self.dtype)
+        original = self.eager[name]
+        whole = compare_narrow(name, actual, original, self.dtype)
+        if whole.wrong or not is_array(original) or as_array(original).dtype.kind != "f":
+            return whole
+        got, want = as_array(actual), as_array(original)
+        got = np.where(_is_mask(got, want), want, got)
+        values = parts.Values.of(got, want, want, self.dtype)
+        return parts.worst_part(whole, values, self.spread(name, self.dtype))
 
 
 def compare_narrow(name: str, actual: Any, original: Any, dtype: str) -> Comparison:
@@ -32,9 +40,7 @@ def compare_narrow(name: str, actual: Any, original: Any, dtype: str) -> Compari
     got, want = as_array(actual), as_array(original)
     got, want = (each.astype(np.result_type(want, float)) for each in (got, want))
     if got.shape == want.shape:
-        # A mask's fill does its job at any size.
-        masked = (got.real <= MASKED) & (want.real <= np.where(np.isinf(got), SURELY_MASKED, MASKED))
-        masked &= np.isinf(got) | (want.real <= SURELY_MASKED) | (abs(got - want) <= abs(want) / 64)
+        masked = _is_mask(got, want)
         got, want = got[~masked], want[~masked]
     if (plain := compare_leaf(name, got, want, want)).mismatch:
         return Comparison(
@@ -48,11 +54,26 @@ def compare_narrow(name: str, actual: Any, original: Any, dtype: str) -> Compari
     allowed = epsilon * max(OF_THE_SPREAD * float(want.std()), OF_THE_SIZE * size) or epsilon
     tolerance = epsilon * OF_THE_LARGEST * peak or epsilon
     excess = max(typical / allowed, largest / tolerance)
-    return NarrowComparison(largest, largest / max(excess, 1e-30), excess, name, tolerance=tolerance)
+    return NarrowComparison(
+        rough(largest),
+        rough(largest / max(excess, 1e-30)),
+        excess,
+        name,
+        tolerance=tolerance,
+        size=rough(peak),
+        sensitivity=allowed / size if size else 0.0,
+    )
+
+
+def _is_mask(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    """A mask's fill does its job at any size."""
+    masked = (got.real <= MASKED) & (want.real <= np.where(np.isinf(got), SURELY_MASKED, MASKED))
+    with np.errstate(invalid="ignore"):
+        return masked & (np.isinf(got) | (want.real <= SURELY_MASKED) | (abs(got - want) <= abs(want) / 64))
 
 
 class NarrowComparison(Comparison):
     def __str__(self) -> str:
         if self.wrong:
-            return f"{self.name} is off by {self.error:.2g}, {self.excess:.2g} times what rounding explains"
-        return f"within the rounding of that dtype (error {self.error:.2g})"
+            return f"{self.name} is off by {self.figures}, {self.excess:.2g} times what rounding explains"
+        return f"within the rounding of that dtype (error {self.figures})"

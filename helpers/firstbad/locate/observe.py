@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.expected import Leaves
+from firstbad.locate.expected import CloseCalls, Leaves
 from firstbad.locate.graph import Given, Node, Problem, inputs_of
 from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Bench
@@ -45,7 +45,7 @@ def _worst_call(tapped: Problem, backend: Backend) -> tuple[int, Leaves, dict[st
     """The first call that goes wrong, or else the first: its number, its values, and how far each is off."""
     each = list(map(backend.yardstick, tapped.expected()))
     if len(each) == 1:  # near ties cost several runs to rule out, and only matter for choosing the call
-        each = [replace(each[0], other_ways=lambda: ())]
+        each = [replace(each[0], close_calls=CloseCalls)]
     calls = []
     for call, (expected, actual) in enumerate(zip(each, tapped.run(backend), strict=True)):
         names = [name for name in expected.eager if name in actual]

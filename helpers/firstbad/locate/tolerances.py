@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from firstbad.locate.difference import Tolerance, difference, typical
 from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.leaves import as_array, dtype_name, is_array
 from firstbad.locate.narrow import Narrowed
+from firstbad.locate.tf32 import UnderTf32
 
 EXACT: Tolerance = (0, 0, 0)
 # Multiples of the measured noise. Another order of summation can cost much more, while the error stays tiny.
@@ -64,10 +65,12 @@ def calibrate(expected: Sequence[Expected], results: Sequence[Leaves]) -> Check:
 
 def _other_results(expected: Expected) -> list[Leaves]:
     """The reference under TF32. It counts as healthy only where this backend's verdict allows for it."""
-    runs = []
+    runs: list[Leaves] = []
+    if not isinstance(expected, UnderTf32):
+        return runs
     for truncate in (False, True):
         with contextlib.suppress(Exception):  # not every operation can be emulated
-            if emulated := expected.under_tf32 and expected.under_tf32(truncate):
+            if emulated := expected.under_tf32(replace(expected.uses, truncates=truncate)):
                 runs.append(emulated.eager)
     return runs
 

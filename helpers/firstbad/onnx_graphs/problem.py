@@ -1,7 +1,7 @@
 """An ONNX model with its inputs, judged against a reference that runs unoptimised."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -10,14 +10,19 @@ from typing import Any
 import numpy as np
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.expected import Expected, Later, Leaves
-from firstbad.locate.leaves import leaves
+from firstbad.locate.compare import EPSILON, held_dtype
+from firstbad.locate.expected import CloseCalls, Expected, Later, Leaves, Tf32
+from firstbad.locate.failure import raise_if_of_the_machine
+from firstbad.locate.leaves import as_array, leaves
+from firstbad.locate.parts import Spread
 from firstbad.onnx_graphs.net import Net
 from firstbad.onnx_graphs.reference import DECISIONS, STILL, Feed, Jitter, Unoptimised, decisions
+from firstbad.onnx_graphs.shake import shaken
 from firstbad.onnx_graphs.tf32 import as_tf32
 
 TF32_UNITS = 2**11  # of float32's last place, in its typical rounding error
 CLOSE_CALL_UNITS = 4
+RANKINGS = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero"}
 
 
 @dataclass
@@ -33,34 +38,56 @@ class OnnxProblem:
     _expected: list[Expected] = field(default_factory=list)
 
     def expected(self) -> list[Expected]:
-        if not self._expected:
-            nudged = cache(partial(self._nudged, CLOSE_CALL_UNITS))
-            emulated, shaken = cache(self._emulate_tf32), cache(self._shaken_like_tf32)
+        if self._expected:
+            return self._expected
+        nudged = cache(partial(self._nudged, CLOSE_CALL_UNITS))
+        emulated, nudged_hard = cache(self._emulate_tf32), cache(self._nudged_like_tf32)
+        moved = cache(lambda: self._run_reference([Jitter(1), Jitter(-1)]))
+        spread = cache(lambda dtype, tf32: Spread(partial(self._strayed, dtype, tf32)))
+        ranks = bool(self._decisions & RANKINGS)
 
-            def of_call(runs: Callable[[], list[list[Leaves]]], call: int) -> Callable[[], list[Leaves]]:
-                return lambda: [calls[call] for calls in runs()]
-
-            def under_tf32(call: int, truncate: bool) -> Expected:
-                return Expected(emulated(truncate)[call], self._expected[call].eager, of_call(shaken, call))
-
-            moved = cache(lambda: self._run_reference([Jitter(1), Jitter(-1)]))
-
-            def exact(call: int) -> Leaves:
+        def of_call(call: int, plain: Leaves) -> Expected:
+            def exact() -> Leaves:
                 up, down = (calls[call] for calls in moved())
-                return {name: _nearer(x, up.get(name), down.get(name)) for name, x in plain[call].items()}
+                return {name: _nearer(x, up.get(name), down.get(name)) for name, x in plain.items()}
 
-            (plain,) = self._run_reference([STILL])
-            self._expected = [
-                Expected(
-                    plain[call],
-                    Later(partial(exact, call)) if self.is_piece else exact(call),
-                    of_call(nudged, call),
-                    partial(under_tf32, call),
-                    can_jump=bool(self._decisions),
-                )
-                for call in range(len(plain))
-            ]
+            def close_calls(runs: Callable[[], list[list[Leaves]]]) -> CloseCalls:
+                return CloseCalls([calls[call] for calls in runs()], ranks)
+
+            def estimates(tf32: bool, name: str, dtype: str) -> Iterator[np.ndarray]:
+                return spread(dtype, tf32).estimates((call, name))
+
+            def under_tf32(tf32: Tf32) -> Expected:
+                rounded = emulated(tf32.truncates)[call]
+                return Expected(rounded, plain, partial(close_calls, nudged_hard), partial(estimates, True))
+
+            return Expected(
+                plain,
+                Later(exact) if self.is_piece else exact(),
+                partial(close_calls, nudged),
+                partial(estimates, False),
+                under_tf32,
+                can_jump=bool(self._decisions),
+            )
+
+        self._expected = [of_call(*each) for each in enumerate(self._run_reference([STILL])[0])]
         return self._expected
+
+    def _strayed(self, dtype: str, tf32: bool, seed: int, sign: int) -> dict[Hashable, np.ndarray]:
+        """How far each element of each call's leaves moves in one shaken run."""
+        try:
+            (calls,) = self._run_reference([STILL], shaken(self.reference, seed, sign, dtype, tf32))
+        except Exception as error:
+            raise_if_of_the_machine(error)
+            return {}  # such as an index that the move put out of range
+        distances: dict[Hashable, np.ndarray] = {}
+        for call, (found, expected) in enumerate(zip(calls, self._expected, strict=True)):
+            for name, plain in expected.eager.items():
+                if held_dtype(plain) in EPSILON and np.shape(found.get(name, [[]])) == np.shape(plain):
+                    with np.errstate(invalid="ignore"):
+                        distance = abs(as_array(found[name]).astype(float) - plain)
+                    distances[call, name] = np.nan_to_num(distance, nan=np.inf, posinf=np.inf)
+        return distances
 
     @cached_property
     def _decisions(self) -> set[str]:
@@ -75,7 +102,7 @@ class OnnxProblem:
     def _emulate_tf32(self, truncate: bool) -> list[Leaves]:
         return self._run_reference([STILL], as_tf32(self.reference, truncate))[0]
 
-    def _shaken_like_tf32(self) -> list[list[Leaves]]:
+    def _nudged_like_tf32(self) -> list[list[Leaves]]:
         """Harder for integers alone: in floats, that would pass for a near tie and excuse a fault."""
         if not DECISIONS & self._decisions:
             return []

@@ -86,15 +86,22 @@ class Unoptimised:
         return dict(zip(self._outputs, self._session.run(self._outputs, given), strict=True))
 
 
-def decisions(net: Net) -> set[str]:
-    """The operations whose result may jump when a value moves by a rounding error."""
+def moving_values(net: Net) -> set[str]:
+    """Those that rounding can reach. Shapes, and what is computed from them, are exact."""
     moving = {name for name, port in net.inputs.items() if port.dtype in FLOATS}
     moving |= {name for name, weight in net.weights.items() if _can_move(weight)}
-    found = set()
     for proto in net.protos:
-        if proto.op_type in ("Shape", "Size") or moving.isdisjoint(reads_of(proto)):
+        if proto.op_type not in ("Shape", "Size") and not moving.isdisjoint(reads_of(proto)):
+            moving.update(filter(None, proto.output))
+    return moving
+
+
+def decisions(net: Net) -> set[str]:
+    """The operations whose result may jump when a value moves by a rounding error."""
+    moving, found = moving_values(net), set()
+    for proto in net.protos:
+        if moving.isdisjoint(proto.output):
             continue
-        moving.update(proto.output)
         to_integer = proto.op_type == "Cast" and onnx.helper.get_node_attr_value(proto, "to") not in FLOATS
         is_opaque = proto.domain not in ("", "ai.onnx") or subgraphs(proto)
         if to_integer or is_opaque or proto.op_type in DECISIONS or STEPS.search(proto.op_type):

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
+from firstbad.locate.compare import LIMIT
 from firstbad.torch_compat import named_arguments
 
 aten = torch.ops.aten
@@ -15,13 +19,19 @@ STEPS = {
 }  # fmt: skip
 ORDERS = {aten.lt, aten.le, aten.gt, aten.ge}
 THRESHOLDS = {*ORDERS, aten.bucketize, aten.searchsorted, aten.argmax, aten.argmin}
-RANKINGS = {aten.max.dim, aten.min.dim, aten.topk.default, aten.sort.default, aten.sort.stable}
-REACH = 3.0  # times eager's own rounding error
+IN_ANY_ORDER = {aten.topk.default, aten.sort.default, aten.kthvalue.default, aten.median.dim}
+RANKINGS = {*IN_ANY_ORDER, aten.sort.stable, aten.max.dim, aten.min.dim}
+SELECTIONS = {*RANKINGS, aten.argmax.default, aten.argmin.default}
+COPIES = {aten._to_copy, aten.clone}
+REACHES = (3, 3, 6, 12)  # for each seed, in multiples of eager's own rounding error
+NONE: tuple[Any, Any, Any] = (None, None, None)
 
 
 def is_decision(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if not (args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].numel()):
+    if not (args and isinstance(args[0], torch.Tensor) and args[0].numel()):
         return False
+    if not args[0].is_floating_point():
+        return in_any_order(op, kwargs)
     to_integer = op is aten._to_copy.default and not kwargs.get("dtype", args[0].dtype).is_floating_point
     return (
         to_integer
@@ -29,6 +39,11 @@ def is_decision(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         or op.overloadpacket in STEPS | THRESHOLDS
         or bool(kwargs.get("rounding_mode"))
     )
+
+
+def in_any_order(op: Any, kwargs: dict[str, Any]) -> bool:
+    """Does the operation leave open which of several equal values it picks?"""
+    return op in IN_ANY_ORDER or (op is aten.sort.stable and not kwargs.get("stable"))
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,7 @@ class Nudge:
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], exact: Callable[[Any], Any]
     ) -> Any:
         x = args[0]
-        moved = self._move(x, exact(x))
+        moved = self._move(x, exact(x)) if x.is_floating_point() else x
         if op in RANKINGS:
             return self._rank(op, x, moved, args[1:], kwargs)
         # A constant must be compared as eager's dtype holds it.
@@ -61,18 +76,118 @@ class Nudge:
         # A function of the value, so that exact values stay exact and exact ties stay ties.
         direction = torch.sin(torch.frexp(exact.nan_to_num(0, 0, 0)).mantissa * (1e9 + 7919e3 * self.seed))
         direction = direction.sign() * (0.5 + direction.abs() / 2)
-        return x.double() + self.sign * REACH * direction * error.clamp(min=typical) * (error > 0)
+        return x.double() + self.sign * REACHES[self.seed] * direction * error.clamp(min=typical) * (
+            error > 0
+        )
 
     def _rank(self, op: Any, x: torch.Tensor, moved: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op is aten.topk.default or op.overloadpacket is aten.sort and not kwargs.get("stable"):
-            # These promise no order among equal values.
-            shuffle = torch.rand(
-                x.shape, generator=torch.Generator().manual_seed(self.seed), dtype=torch.float64
-            )
-            moved = moved + self.sign * shuffle.to(x.device) * (
-                moved.abs().nan_to_num(0, 0, 0) * 1e-12 + 1e-300
-            )
-        values, indices = op(moved, *args, **kwargs)
-        dim = named_arguments(op, (x, *args), kwargs).get("dim", -1)
+        if not x.ndim:
+            return op(x, *args, **kwargs)
+        given = named_arguments(op, (x, *args), kwargs)
+        dim = given.get("dim", -1)
+        order = torch.arange(x.shape[dim])
+        if in_any_order(op, kwargs):  # the first seed takes equal values first to last, or last to first
+            if self.seed:
+                order = torch.randperm(len(order), generator=torch.Generator().manual_seed(self.seed))
+            order = order.flip(0) if self.sign < 0 else order
+        order = order.to(x.device)
+        moved = moved.index_select(dim, order)
+        if op is aten.topk.default:
+            ranked = moved.sort(dim=dim, descending=given.get("largest", True), stable=True)
+            indices = order[ranked.indices.narrow(dim, 0, given["k"])]
+        else:
+            indices = order[op(moved, *args, **kwargs)[1]]
         picks = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
-        return x.gather(dim, picks).view(values.shape), indices
+        return x.gather(dim, picks).view(indices.shape), indices
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One top-k, sort or argmax, kept so that other indices can be judged by the values that they select."""
+
+    x: torch.Tensor
+    exact: torch.Tensor
+    dim: int
+    indices: torch.Tensor  # with as many dimensions as x
+    any_order: bool
+
+    @classmethod
+    def of(cls, op: Any, args: Any, kwargs: dict[str, Any], exact: Any, indices: torch.Tensor) -> "Selection":
+        x, dim = args[0], named_arguments(op, args, kwargs).get("dim", -1 if op in RANKINGS else None)
+        if dim is None or not x.ndim:
+            x, exact, indices, dim = x.flatten(), exact.flatten(), indices.flatten(), 0
+        indices = indices if indices.ndim == x.ndim else indices.unsqueeze(dim)
+        return cls(x.clone(), exact.clone(), dim, indices.clone(), in_any_order(op, kwargs))
+
+    def allows(self, slots: torch.Tensor, got: np.ndarray) -> bool:
+        """`got` holds the indices that a backend gave for those places of the flattened result."""
+        length, given = self.x.shape[self.dim], torch.tensor(got).to(self.x.device).flatten()
+        if not ((given >= 0) & (given < length) & (given == given.long())).all():
+            return False
+        slots = slots.flatten()
+        theirs = self.indices.flatten().index_put((slots,), given.long()).view(self.indices.shape)
+        unseen = -1 - torch.arange(theirs.numel(), device=theirs.device)
+        seen = unseen.index_put((slots,), given.long()).view(theirs.shape)
+        if (seen.sort(self.dim).values.diff(dim=self.dim) == 0).any():
+            return False  # one element was picked twice
+        ours, others = (self.exact.gather(self.dim, each) for each in (self.indices, theirs))
+        same = (ours == others) | (ours.isnan() & others.isnan())
+        if not self.x.is_floating_point():
+            return bool(same.all())
+        noise = self._noise()
+        reach = LIMIT * (noise.gather(self.dim, self.indices) + noise.gather(self.dim, theirs))
+        if not self.any_order:  # the first of equal values wins, unless a near tie has shifted them all
+            shifted = (~same).any(self.dim, keepdim=True)
+            if (same & (theirs != self.indices) & ~shifted).any():
+                return False
+        return bool((same | ((ours - others).abs() <= reach)).all())
+
+    def _noise(self) -> torch.Tensor:
+        error = (self.x.double() - self.exact).abs().nan_to_num(0, 0, 0)
+        typical = error.masked_fill(error == 0, torch.nan).nanmedian(self.dim, keepdim=True).values
+        last_place = torch.finfo(self.x.dtype).eps / 2 * self.exact.abs().nan_to_num(0, 0, 0)
+        return error.maximum(typical).maximum(last_place).nan_to_num(0)  # a row with no error is exact
+
+
+class Selections:
+    """Knows which tensors hold the indices of a selection, through views, copies and casts."""
+
+    def __init__(self) -> None:
+        self._held = WeakIdKeyDictionary()  # storage → its selection, and the slot of each element in that
+
+    def note(
+        self, op: Any, args: Any, kwargs: dict[str, Any], result: Any, exact: Callable[[Any], Any]
+    ) -> None:
+        if op in SELECTIONS and args[0].numel() and is_plain(args[0]):
+            indices = result[1] if op in RANKINGS else result
+            slots = torch.arange(indices.numel(), device=indices.device).view(indices.shape)
+            self._hold(indices, Selection.of(op, args, kwargs, exact(args[0]), indices), slots)
+        elif op.overloadpacket in COPIES and result.element_size() >= 4 and (known := self._slots(args[0])):
+            self._hold(result, *known)
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._held.pop(tensor.untyped_storage(), None)
+
+    def judge_of(self, leaf: Any) -> Callable[[np.ndarray], bool] | None:
+        known = self._slots(leaf)
+        return partial(known[0].allows, known[1]) if known else None
+
+    def _hold(self, tensor: torch.Tensor, selection: Selection, slots: torch.Tensor) -> None:
+        flat = slots.new_zeros(tensor.untyped_storage().nbytes() // tensor.element_size())
+        flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(slots)
+        self._held[tensor.untyped_storage()] = selection, flat, tensor.dtype
+
+    def _slots(self, leaf: Any) -> tuple[Selection, torch.Tensor] | None:
+        selection, flat, dtype = self._held.get(leaf.untyped_storage(), NONE) if is_plain(leaf) else NONE
+        if not selection or dtype != leaf.dtype:
+            return None
+        return selection, flat.as_strided(leaf.shape, leaf.stride(), leaf.storage_offset())
+
+
+def is_plain(value: Any) -> bool:
+    """A dense tensor, with its values in memory."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+    )

@@ -1,62 +1,62 @@
 """Run torch code as the reference: in eager, with its float64 shadow."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 
+import numpy as np
+
+from firstbad.errors import SetupError
 from firstbad.locate.compare import compare
-from firstbad.locate.expected import Expected, Later, Leaves
-from firstbad.torch_graphs.close_calls import Nudge
-from firstbad.torch_graphs.shadow import Shadow
+from firstbad.locate.expected import CloseCalls, Expected, Later, Leaves, Tf32
+from firstbad.locate.leaves import as_array
+from firstbad.locate.parts import Spread
+from firstbad.torch_graphs.close_calls import REACHES, Nudge
+from firstbad.torch_graphs.shadow import Shadow, has_shadow
+from firstbad.torch_graphs.shake import Shake
 from firstbad.torch_graphs.state import frozen
 
-NUDGES = [Nudge(seed, sign) for seed in range(3) for sign in (1, -1)]
+NUDGES = [Nudge(seed, sign) for seed in range(len(REACHES)) for sign in (1, -1)]
+Run = Callable[[Shadow], Iterable[Leaves]]  # yields the leaves of each call, which it makes inside the shadow
 
 
-def expect(run: Callable[[Shadow], Iterable[Leaves]], tf32_truncates: bool | None = None) -> list[Expected]:
-    """`run(shadow)` yields the leaves of each call, which it makes inside `with shadow:`."""
-
-    def rerun(nudge: Nudge | None) -> list[Leaves]:
-        return [
-            {name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(nudge, tf32_truncates))
-        ]
-
+def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
     @cache
     def nudged() -> list[list[Leaves]]:
         runs: list[list[Leaves]] = []
         # The other way may lead out of range, and then it is not one that a backend took unnoticed.
         for nudge in [None, *NUDGES] if shadow.made_decisions else ():
             with contextlib.suppress(Exception):
-                runs.append(rerun(nudge))
+                runs.append(list(map(_frozen, run(Shadow(nudge, tf32)))))
             # A backend may have changed the model since. Then these runs would excuse its very fault.
             if nudge is None and not (runs and all(map(_repeats, runs[0], expected))):
                 return []
         return runs
 
-    def other_ways(call: int) -> Callable[[], Iterator[Leaves]]:
-        return lambda: (calls[call] for calls in nudged())
+    emulated = cache(lambda tf32: expect(run, tf32))
 
-    emulated = cache(lambda truncate: expect(run, truncate))
+    @cache
+    def spread(dtype: str) -> Spread:
+        return Spread(lambda seed, sign: _strayed(run, tf32, Shake(seed, sign, dtype), expected))
 
-    def under_tf32(call: int) -> Callable[[bool], Expected]:
-        return lambda truncate: emulated(truncate)[call]
-
-    shadow = Shadow(None, tf32_truncates)
-    expected = [
-        Expected(
-            {name: frozen(leaf) for name, leaf in found.items()},
+    def of_call(call: int, found: Leaves) -> Expected:
+        judges = {name: judge for name, leaf in found.items() if (judge := shadow.selections.judge_of(leaf))}
+        return Expected(
+            _frozen(found),
             {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
-            other_ways(call),
-            under_tf32(call),
+            lambda: CloseCalls([calls[call] for calls in nudged()], shadow.ranks, judges),
+            lambda name, dtype: spread(dtype).estimates((call, name)),
+            lambda tf32: emulated(tf32)[call],
         )
-        for call, found in enumerate(run(shadow))
-    ]
+
+    shadow = Shadow(None, tf32)
+    expected = [of_call(call, found) for call, found in enumerate(run(shadow))]
     return expected
 
 
-def expect_of_a_piece(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expected]:
+def expect_of_a_piece(run: Run) -> list[Expected]:
     """Most pieces agree with eager so closely that their shadow, which costs twice as much, is never run."""
-    eager = [{name: frozen(leaf) for name, leaf in call.items()} for call in run(Shadow(widens=False))]
+    eager = list(map(_frozen, run(Shadow(widens=False))))
     shadowed = cache(lambda: expect(run))
 
     def of_call(call: int) -> Expected:
@@ -65,12 +65,42 @@ def expect_of_a_piece(run: Callable[[Shadow], Iterable[Leaves]]) -> list[Expecte
             found = shadowed()[call]
             return found if _repeats(eager[call], found) else Expected(eager[call], eager[call])
 
-        def under_tf32(truncate: bool) -> Expected | None:
-            return emulate(truncate) if (emulate := full().under_tf32) else None
-
-        return Expected(eager[call], Later(lambda: full().exact), lambda: full().other_ways(), under_tf32)
+        return Expected(
+            eager[call],
+            Later(lambda: full().exact),
+            lambda: full().close_calls(),
+            lambda name, dtype: full().spread(name, dtype),
+            lambda tf32: full().under_tf32(tf32),
+        )
 
     return list(map(of_call, range(len(eager))))
+
+
+def _strayed(
+    run: Run, tf32: Tf32 | None, shake: Shake, expected: list[Expected]
+) -> dict[Hashable, np.ndarray]:
+    """How far each element of each call's leaves moves in one shaken run."""
+    shadow = Shadow(None, tf32, shake=shake)
+    distances: dict[Hashable, np.ndarray] = {}
+    try:
+        for call, found in enumerate(run(shadow)):
+            for name, leaf in found.items():
+                exact = expected[call].exact.get(name, ())
+                if has_shadow(leaf) and np.shape(exact) == leaf.shape:
+                    # The nearer of the two, so that a backend which changed the model cannot excuse that.
+                    shaken = as_array(shadow.of(leaf))
+                    with np.errstate(invalid="ignore"):
+                        distance = np.minimum(abs(shaken - as_array(leaf)), abs(shaken - as_array(exact)))
+                    distances[call, name] = np.nan_to_num(distance, posinf=0)
+    except SetupError:
+        raise
+    except Exception:
+        return {}  # the backend has left the model unable to run in eager
+    return distances
+
+
+def _frozen(leaves: Leaves) -> Leaves:
+    return {name: frozen(leaf) for name, leaf in leaves.items()}
 
 
 def _repeats(again: Leaves, expected: Expected) -> bool:

@@ -6,16 +6,35 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from firstbad.locate.expected import Tf32
+
 PRODUCTS = re.compile(r"(add|addb|badd)?b?mm|.*convolution.*|.*attention.*|.*rnn.*|_transformer_encoder.*")
 DROPPED_BITS = 13
 
 
-def as_tf32(op: Any, args: Any, truncate: bool) -> Any:
-    """Matrix products round their operands unless `truncate`, and convolutions always truncate."""
+def uses_tf32(op: Any, tf32: Tf32 | None) -> bool:
     name = op.overloadpacket.__name__
-    if not PRODUCTS.fullmatch(name):
+    if not (tf32 and PRODUCTS.fullmatch(name)):
+        return False
+    return tf32.convolutions if "convolution" in name or "rnn" in name else tf32.products
+
+
+def allowed_on_a_gpu() -> Tf32 | None:
+    """Where torch's settings let its own compilers use TF32."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):  # from torch 2.9, reading the older flags raises once these are set
+        found = Tf32(matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32")
+    else:
+        found = Tf32(matmul.allow_tf32, cudnn.allow_tf32)
+    return found if found.products or found.convolutions else None
+
+
+def as_tf32(op: Any, args: Any, tf32: Tf32 | None) -> Any:
+    """The arguments as the operation would read them."""
+    if not (tf32 and uses_tf32(op, tf32)):
         return args
-    half = 0 if truncate or "convolution" in name else 1 << (DROPPED_BITS - 1)
+    name = op.overloadpacket.__name__
+    half = 0 if tf32.truncates or "convolution" in name else 1 << (DROPPED_BITS - 1)
 
     def cut(x: torch.Tensor) -> torch.Tensor:
         if x.dtype != torch.float32 or x.ndim < 2 or x.layout != torch.strided:
