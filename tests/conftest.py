@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import nbformat
@@ -27,6 +28,19 @@ def write_notebook(path, *cells, parameters=None):
     code = [new_code_cell(parameters, metadata={"tags": ["parameters"]})] if parameters else []
     code += map(new_code_cell, cells)
     nbformat.write(new_notebook(cells=[new_markdown_cell(f"# About {path.stem}"), *code]), path)
+    return path
+
+
+def write_wheel(folder, name, version, code="", tag="py3-none-any"):
+    """A package of one module."""
+    module = name.replace("-", "_")
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path := folder / f"{module}-{version}-{tag}.whl", "w") as wheel:
+        about = f"{module}-{version}.dist-info"
+        wheel.writestr(f"{module}.py", code)
+        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{about}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+        wheel.writestr(f"{about}/RECORD", "")
     return path
 
 

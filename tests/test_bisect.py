@@ -3,7 +3,9 @@ import random
 import sys
 
 import pytest
+from conftest import write_wheel
 
+from firstbad.investigate.scripts import run_script
 from firstbad.records import Run
 from firstbad.sweep.bisection import Bisection
 from firstbad.sweep.releases import as_evidence
@@ -51,6 +53,75 @@ def test_the_true_change_is_always_within_the_range_reported(seed):
         assert int(change.open_from or change.version) <= real <= int(change.version)
     assert all(OUTCOMES[truth[int(at)]] == outcome for at, outcome in search.to_json()["inferred"].items())
     assert len(search.tried) <= 30
+
+
+def bisected_on_two_sources(on_conda_forge, on_pypi):
+    """A space is a release that conda-forge lacks."""
+    search = Bisection([str(at) for at in range(len(on_pypi))])
+    while indices := search.next_round() or search.to_confirm():
+        for at in indices:
+            if at in search.tried or on_conda_forge[at] == " ":
+                search.note(at, OUTCOMES[on_pypi[at]], "PyPI")
+            else:
+                search.note(at, OUTCOMES[on_conda_forge[at]], "conda-forge")
+    return search
+
+
+@pytest.mark.parametrize(
+    ("on_conda_forge", "on_pypi", "changes", "tried_again"),
+    [
+        (" ..", "www", [(0, "wrong", None)], {1, 2}),
+        ("ww   ", "ww...", [(0, "wrong", None), (2, "clean", None)], {1}),
+        ("ww.. ", "ww...", [(0, "wrong", None), (2, "clean", None)], set()),
+        (" . ", "we.", [(0, "wrong", None), (2, "clean", "1")], {1}),
+    ],
+)
+def test_a_change_counts_only_between_builds_from_one_source(on_conda_forge, on_pypi, changes, tried_again):
+    search = bisected_on_two_sources(on_conda_forge, on_pypi)
+    assert [(int(x.version), x.outcome, x.open_from) for x in search.changes()] == changes
+    assert search.tried_again == tried_again and all(x.confirmed for x in search.changes())
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome", "detail"),
+    [
+        ("assert 1 == 2, 'they differ'", "wrong", "AssertionError: they differ"),
+        ("import absent", "other", "ModuleNotFoundError: No module named 'absent'"),
+        ("def f(:", "other", "SyntaxError: invalid syntax"),
+        ("class Refused(Exception): ...\nraise Refused('no\\nmore')", "crash", "Refused: no"),
+        ("try: {}[0]\nexcept KeyError: 1 / 0", "crash", "ZeroDivisionError: division by zero"),
+        ("raise ExceptionGroup('two', [OSError()])", "crash", "ExceptionGroup: two (1 sub-exception)"),
+        ("import os; os.abort()", "crash", "the process died (SIGABRT)"),
+        ("raise SystemExit('off by 3')", "wrong", "off by 3 (exit status 1)"),
+    ],
+)
+def test_a_scripts_failure_is_read_under_a_kernels_colours(code, outcome, detail, tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "script.py").write_text(code)
+    found = run_script("script.py", "pytest")
+    assert (found.outcome, found.detail) == (outcome, detail)
+
+
+def test_a_private_index_lists_and_installs_the_releases_for_the_users_python(firstbad, tmp_path):
+    folder = tmp_path / "index/firstbad-test-private"
+    wheels = [
+        write_wheel(folder, folder.name, "1.0", "ANSWER = 41"),
+        write_wheel(folder, folder.name, "1.5", tag="cp311-none-any"),
+        write_wheel(folder, folder.name, "2.0", "ANSWER = 42"),
+    ]
+    (folder / "index.html").write_text("".join(f'<a href="{x.name}">{x.name}</a>' for x in wheels))
+    (tmp_path / "pip.conf").write_text(f"[install]\nindex-url = {folder.parent.as_uri()}")
+    (tmp_path / "check.py").write_text(
+        "from firstbad_test_private import ANSWER\nassert ANSWER == 42, ANSWER"
+    )
+    releases = ("--package", folder.name, "--from", "1.0", "--to", "2.0")
+    settings = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "PIP_FIND_LINKS": "no/such/folder"}
+    done = firstbad("bisect", "check.py", *releases, "--env", sys.executable, "--out", "out", **settings)
+    assert done.returncode == 0, done.said
+    found = json.loads((tmp_path / "out/bisect.json").read_text())
+    assert (found["releases"], found["tried"]) == (["1.0", "2.0"], {"1.0": "wrong", "2.0": "clean"})
+    assert "AssertionError: 41" in (tmp_path / "out/index.html").read_text()
 
 
 def test_a_stand_in_and_another_release_are_no_evidence():

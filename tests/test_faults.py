@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -109,6 +110,28 @@ def test_a_stopped_sweep_leaves_nothing_running_and_carries_on(firstbad, tmp_pat
     (tmp_path / "hold").unlink()
     assert firstbad(*command).returncode == 0
     assert reused(tmp_path / "out") == {"a": True, "b": False}
+
+
+def test_results_are_in_the_folder_while_a_sweep_runs_and_an_earlier_report_stays_whole(tmp_path):
+    paths = (
+        write_notebook(tmp_path / "a.ipynb", verdict("wrong")),
+        write_notebook(tmp_path / "b.ipynb", HOLDS, verdict()),
+    )
+    for so_far, in_the_report in [("out/results.json", ["a"]), ("out/running-*/results.json", ["a", "b"])]:
+        (tmp_path / "hold").touch()
+        sweep = start(tmp_path, "run", *paths, *HERE, "--jobs", 1, "--force", "--out", "out")
+        try:
+            until(lambda so_far=so_far: any(tmp_path.glob(so_far)))
+            folder = next(tmp_path.glob(so_far)).parent
+            assert (list(results(folder)), list(results(tmp_path / "out"))) == (["a"], in_the_report)
+            assert (folder / results(folder)["a"]["page"]).is_file()
+            assert "Runs so far: 1 of 2" in (folder / "index.html").read_text()
+        finally:
+            (tmp_path / "hold").unlink()
+            said = sweep.communicate()[0]
+        assert sweep.returncode == 0 and f"Results so far: {folder}/index.html" in said
+        assert not any(map(Path.is_dir, tmp_path.glob("out/[!.]*")))
+        assert "unfinished" not in (tmp_path / "out/index.html").read_text()
 
 
 def test_a_run_that_exhausts_its_memory(firstbad, tmp_path):

@@ -52,39 +52,44 @@ def bisect(
     from firstbad.records import write_json
     from firstbad.report import folder, timeline
     from firstbad.report.html import render
+    from firstbad.report.preview import Preview
     from firstbad.report.summary import fix_words
     from firstbad.sweep.run import sweep
 
     out = how.out or workbook.unused_folder(workbook.outputs(), "bisect")
     folder.check_writable(out, [STORED])
     click.echo(f"{len(search.releases)} releases of {package}.")
-    runs = {}
-    with staging() as staged:
-        with SweepProgress(None) as progress:
-            while indices := search.next_round():
-                versions = [search.releases[at] for at in indices]
-                places = [releases.with_release(bases[0], package, version) for version in versions]
-                work = [how.job(notebook, place, given | grid[0]) for place in places]
-                ended = sweep(work, staged, how.machines(work), progress)
-                for at, version, run in zip(indices, versions, ended, strict=True):
-                    runs[at] = releases.as_evidence(run, package, version)
-                    search.tried[at] = runs[at].outcome
-        ordered = [runs[at] for at in sorted(runs)]
-        can_tell = any(run.outcome in TELLS for run in ordered)
+    runs = []
+    with staging() as staged, Preview(staged, out) as preview:
+        with SweepProgress(None, preview) as progress:
+            while indices := search.next_round() or search.to_confirm():
+                work = []
+                for at in indices:
+                    place = releases.with_release(bases[0], package, search.releases[at])
+                    place = releases.with_pypis_torch(place) if at in search.tried else place
+                    work.append(how.job(notebook, place, given | grid[0]))
+                for at, run in zip(indices, sweep(work, staged, how.machines(work), progress), strict=True):
+                    run = releases.as_evidence(run, package, search.releases[at])
+                    search.note(at, run.outcome, run.torch_source)
+                    runs.append((at, run))
+        ordered = [run for _, run in sorted(runs, key=lambda pair: pair[0])]
+        can_tell = any(outcome in TELLS for outcome in search.tried.values())
         if not can_tell:
             click.echo(
                 f"No release that was tried can tell. On {ordered[-1].release}: {ordered[-1].detail}",
                 err=True,
             )
-            if folder.earlier_files(out):
+            if preview.has_earlier_report:
                 raise SetupError(f"The report in {out} is left as it was.")
         name = notebook.title if given else notebook.name
         found = {"target": name, "package": package, "releases": search.releases, **search.to_json()}
         write_json(staged / STORED, **found)
         page = render("bisect.html", found=found, runs=ordered, timeline=timeline, fix_words=fix_words)
-        folder.publish(ordered, page, staged, out)
+        folder.publish(ordered, page, staged, out, preview.has_earlier_report)
     click.echo(
-        "\n".join(["", *timeline.sentences(found), f"Tried {len(runs)} of {len(search.releases)} releases."])
+        "\n".join(
+            ["", *timeline.sentences(found), f"Tried {len(search.tried)} of {len(search.releases)} releases."]
+        )
     )
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
     sys.exit(0 if can_tell else 2)

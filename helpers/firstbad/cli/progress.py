@@ -11,6 +11,7 @@ from rich.text import Text
 
 from firstbad.records import Outcome, Run
 from firstbad.report.pictures import swept
+from firstbad.report.preview import Preview
 from firstbad.report.style import COLOURS, text_colour
 from firstbad.report.summary import by_notebook, fix_words
 from firstbad.sweep.job import Job
@@ -27,13 +28,14 @@ def _badge(outcome: Outcome) -> Text:
 
 
 class SweepProgress(Progress):
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, preview: Preview) -> None:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         super().__init__(*columns, console=console(), transient=True)
-        self._total, self._ended = total, 0
+        self._total, self._ended, self._preview = total, 0, preview
         self._lines: dict[str, TaskID] = {}
-        count = f"{total} run{'s' * (total != 1)}. " if total else ""
+        count = f"{total} run{'' if total == 1 else 's'}. " if total else ""
         self.console.print(f"{count}Environments are built on first use.")
+        self.console.print(f"Results so far: {preview.index.absolute()}", soft_wrap=True)
 
     def started(self, job: Job, doing: str) -> None:
         if job.stem not in self._lines:
@@ -46,6 +48,7 @@ class SweepProgress(Progress):
         if job.stem in self._lines:
             self.remove_task(self._lines.pop(job.stem))
         self._ended += 1
+        self._preview.add(run, self._total)
         took = " (reused)" if run.reused else f" ({run.seconds:.0f} s)" if run.seconds else ""
         line = (
             f"[{self._ended}/{self._total}] " if self._total else "",

@@ -46,19 +46,21 @@ def run(notebooks: tuple[str, ...], envs: tuple[str, ...], how: Sweeping, record
     from firstbad.cli.progress import SweepProgress, print_runs
     from firstbad.report import folder
     from firstbad.report.pages import index_page
+    from firstbad.report.preview import Preview
     from firstbad.sweep.run import sweep
 
     out = how.out or workbook.unused_folder(workbook.outputs(), "run")
     folder.check_writable(out, [job.stem + kind for job in work for kind in (".ipynb", ".html")])
-    with staging() as staged:
-        with SweepProgress(len(work)) as progress:
+    with staging() as staged, Preview(staged, out) as preview:
+        with SweepProgress(len(work), preview) as progress:
             runs = sweep(work, staged, how.machines(work), progress)
         print_runs(runs)
-        if folder.earlier_files(out) and all(each.outcome == "error" and not each.page for each in runs):
+        if preview.has_earlier_report and all(each.outcome == "error" and not each.page for each in runs):
             raise SetupError(f"Nothing could run, so the report in {out} is left as it was.")
         if record and (path := gpu.write_record(runs, gpu.gpu())):
             click.echo(f"Recorded in {path}")
-        if kept := folder.publish([*runs, *recorded], index_page([*runs, *recorded]), staged, out):
+        shown = [*runs, *recorded]
+        if kept := folder.publish(shown, index_page(shown), staged, out, preview.has_earlier_report):
             click.echo(f"A run failed, so the earlier report is kept in {kept}")
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
     sys.exit(2 if any(each.outcome == "error" for each in runs) else 0)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -41,16 +41,17 @@ def check_writable(out: Path, names: Iterable[str]) -> None:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise SetupError(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
-    ours = set(earlier_files(out))
-    for name in (*names, INDEX):
-        if (out / name).exists() and name not in ours:
+    # In this order, since another sweep claims a name before it writes the file.
+    present, ours = [name for name in (*names, INDEX) if (out / name).exists()], set(earlier_files(out))
+    for name in present:
+        if name not in ours:
             raise SetupError(
                 f"{out / name} is not part of a firstbad report. Move it, or choose another --out."
             )
 
 
-def publish(runs: Sequence[Run], index: str, staged: Path, out: Path) -> Path | None:
-    """Replace the report in `out`. After an error, the earlier one is kept, in the folder returned."""
+def publish(runs: Sequence[Run], index: str, staged: Path, out: Path, keep: bool = True) -> Path | None:
+    """Replace the report in `out`. After an error, `keep` the earlier one, in the folder returned."""
     (staged / INDEX).write_text(index, encoding="utf-8")
     write_json(staged / RESULTS, runs=[run.to_json() for run in runs])
     names = sorted((path.name for path in staged.iterdir()), key=lambda name: name in (INDEX, RESULTS))
@@ -62,7 +63,7 @@ def publish(runs: Sequence[Run], index: str, staged: Path, out: Path) -> Path | 
         try:
             # Everything is on the destination's disk before anything is replaced, in case that disk fills up.
             shutil.copytree(staged, incoming)
-            if earlier and any(run.outcome == "error" for run in runs):
+            if keep and earlier and any(run.outcome == "error" for run in runs):
                 (kept := unused_folder(out, "earlier")).mkdir()
                 for name in earlier:
                     shutil.copy2(out / name, kept / name)
@@ -75,6 +76,16 @@ def publish(runs: Sequence[Run], index: str, staged: Path, out: Path) -> Path | 
             (out / name).unlink()
         _claim(out, names)
     return kept
+
+
+def add(files: Mapping[str, bytes], out: Path) -> None:
+    """Add to the report in `out`. A reader never sees half a file."""
+    check_writable(out, files)
+    with FileLock(out / OURS / "lock"):
+        _claim(out, list(dict.fromkeys([*earlier_files(out), *files])))
+        for name, content in files.items():
+            (out / OURS / "part").write_bytes(content)
+            (out / OURS / "part").replace(out / name)
 
 
 def _claim(out: Path, names: list[str]) -> None:

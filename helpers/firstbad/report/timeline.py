@@ -16,6 +16,8 @@ def sentences(found: Mapping[str, Any]) -> list[str]:
     for change in found["changes"]:
         earlier = change["open_from"]
         doubt = f" (or from as early as {earlier}: the releases between cannot tell)" if earlier else ""
+        if not change["confirmed"]:
+            doubt += " (unconfirmed: the torch before it is from another source)"
         lines.append(f"From {found['package']} {change['version']}{doubt}: {PHRASES[change['outcome']]}.")
     return lines
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from firstbad.records import Outcome
 
 TELLS = ("wrong", "crash", "clean")
+PYPI = "PyPI"  # as torch_build.py names it
 SPOT_CHECKS = 3  # between two ends that agree, since a bug may have come and gone
 MOST_DETOURS = 8  # tries among releases that cannot tell, before a range is left open
 
@@ -16,12 +17,34 @@ class Change:
     version: str  # the first release of a stretch
     outcome: Outcome
     open_from: str | None = None  # set if the stretch may begin as early as this
+    confirmed: bool = True  # False if the torch on its two sides could not be had from one source
 
 
 @dataclass
 class Bisection:
     releases: Sequence[str]
     tried: dict[int, Outcome] = field(default_factory=dict)
+    sources: dict[int, str] = field(default_factory=dict)  # whose build of torch each one was tried with
+    tried_again: set[int] = field(default_factory=set)  # with PyPI's torch
+
+    def note(self, at: int, outcome: Outcome, source: str = "") -> None:
+        """A second result for a release takes the place of the first."""
+        if at in self.tried:
+            self.tried_again.add(at)
+        self.tried[at], self.sources[at] = outcome, source
+
+    def to_confirm(self) -> list[int]:
+        """Releases to try again with PyPI's torch, since another build alone can change an outcome."""
+        sides = {
+            at
+            for low, high in pairwise(self._telling())
+            if self.tried[low] != self.tried[high] and not self._share_a_source(low, high)
+            for at in (low, high)
+        }
+        return sorted(at for at in sides - self.tried_again if self.sources[at] != PYPI)
+
+    def _share_a_source(self, *indices: int) -> bool:
+        return len({self.sources.get(at) or None for at in indices} - {None}) <= 1
 
     def next_round(self) -> list[int]:
         """Releases that can be tried side by side. Empty at the end."""
@@ -69,7 +92,8 @@ class Bisection:
         for at in self._telling():
             if self.tried[at] != found[-1].outcome:
                 open_from = self.releases[previous + 1] if at - previous > 1 else None
-                found.append(Change(self.releases[at], self.tried[at], open_from))
+                confirmed = self._share_a_source(previous, at)
+                found.append(Change(self.releases[at], self.tried[at], open_from, confirmed))
             previous = at
         if previous < len(self.releases) - 1 and self._telling():  # the newest ones cannot tell
             found.append(Change(self.releases[previous + 1], self.tried[previous + 1]))
@@ -80,6 +104,7 @@ class Bisection:
         return {
             "changes": [vars(change) for change in self.changes()],
             "tried": {self.releases[at]: self.tried[at] for at in sorted(self.tried)},
+            "torch_sources": {self.releases[at]: self.sources.get(at, "") for at in sorted(self.tried)},
             "inferred": {self.releases[at]: self.outcome_at(at) for at in untried if self.outcome_at(at)},
             "unknown": [self.releases[at] for at in untried if not self.outcome_at(at)],
         }

@@ -52,6 +52,10 @@ def with_release(base: Environment | None, package: str, version: str) -> Enviro
     )
 
 
+def with_pypis_torch(environment: Environment) -> Environment:
+    return replace(environment, name=f"{environment.name} with PyPI's torch", torch_from_pypi=True)
+
+
 def as_evidence(run: Run, package: str, version: str) -> Run:
     """What a run says about that release of that package, which may be nothing."""
     name = canonicalize_name(package)
