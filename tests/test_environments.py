@@ -1,12 +1,18 @@
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 
 import pytest
+from conftest import write_wheel
 
 from firstbad.errors import SetupError
 from firstbad.sweep import install
 from firstbad.sweep.environments import Environment, parse_requirements, resolve
+from firstbad.sweep.package_index import pip_settings
+from firstbad.sweep.plans import plans
+from firstbad.sweep.torch_build import TorchBuild
 
 GOOD = '[sets]\ndefault = ["old"]\n[environments]\nold = { requirements = "torch==2.5.1" }\n'
 
@@ -98,6 +104,86 @@ def test_envs_lists_and_removes(catalogue, firstbad, monkeypatch):
     assert "not built" not in firstbad("envs").stdout
     assert "removed" in firstbad("envs", "remove", "old").stdout
     assert "not built" in firstbad("envs").stdout
+
+
+def test_the_workbench_is_in_the_default_set_and_is_never_removed(firstbad):
+    assert Path(sys.executable) in [each.python for each in resolve([])]
+    assert firstbad("envs", "remove", "default").returncode == 0
+    assert "never alters" in firstbad("envs", "remove", "workbench").stderr
+
+
+def test_markers_go_by_the_environments_python():
+    text = "torch==2.5.1; python_full_version < '3.12.9'\ntorch==2.10.0; python_version == '3.13'"
+    environment = Environment("mine", parse_requirements(text))
+    for python, torch in [("3.12.8", "torch==2.5.1"), ("3.13.1", "torch==2.10.0")]:
+        held = environment.requirements_on(python)
+        assert [each.partition(";")[0] for each in held if each.startswith("torch")] == [torch]
+    with pytest.raises(SetupError, match="no release of torch for Python 3.12.9"):
+        environment.requirements_on("3.12.9")
+
+
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("a cache")
+
+
+@pytest.fixture
+def best_plan(downloads, monkeypatch):
+    """It resolves against the real indexes, and installs nothing."""
+    monkeypatch.setenv("FIRSTBAD_CACHE", str(downloads))
+    pip_settings.cache_clear()
+    yield lambda env, **changes: next(plans(replace(*resolve([env]), **changes)))
+    pip_settings.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("env", "from_pypi", "python"),
+    [
+        ("torch==2.10.0", False, "3.14"),
+        ("torch==2.10.0 transformers==4.41.2", False, "3.12"),  # tokenizers 0.19 has no later wheel
+        ("torch==2.8.0", True, "3.13"),
+    ],
+)
+def test_an_environment_gets_the_newest_python_that_has_its_builds(best_plan, env, from_pypi, python):
+    plan = best_plan(env, torch_from_pypi=from_pypi)
+    assert plan.python.startswith(f"{python}.") and not plan.source_builds
+    from_conda = {each.name.normalized for each in plan.conda_records}
+    assert ("torch" in plan.has_wheel, "pytorch" in from_conda) == (from_pypi, not from_pypi)
+
+
+@pytest.mark.parametrize("env", ["tensorrt10.7", "tensorrt10.8", "torch-tensorrt2.6"])
+def test_tensorrt_resolves_with_its_libraries_and_bindings(best_plan, env, tmp_path, monkeypatch):
+    """Empty wheels stand in for the libraries, which only NVIDIA's own index has."""
+    for version in ("10.7.0", "10.7.0.post1", "10.8.0.43"):
+        write_wheel(tmp_path, "tensorrt-cu12-libs", version)
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert {"tensorrt-cu12-libs", "tensorrt-cu12-bindings"} < best_plan(env).has_wheel.keys()
+
+
+def test_a_build_whose_torch_cannot_compile_gives_way_to_the_next(catalogue, monkeypatch):
+    faults = {"3.13": "Too new.", "3.12": ""}
+    (environment,) = resolve(["old"])
+
+    def chosen():
+        return "".join(each.name for each in environment.folder.glob("3.*"))
+
+    monkeypatch.setattr(install, "plans", lambda _: faults)
+    monkeypatch.setattr(install, "_carry_out", lambda plan, folder: (folder / plan).mkdir(parents=True))
+    monkeypatch.setattr(install, "torch_build", lambda *_: TorchBuild(fault=faults[chosen()]))
+    install.prepare(environment)
+    assert chosen() == "3.12"
+    install.remove(environment.folder)
+    del faults["3.12"]
+    with pytest.raises(SetupError, match="No build of old can be used. Too new."):
+        install.prepare(environment)
+
+
+def test_diagnose_runs_in_one_environment_with_that_environments_packages(firstbad, tmp_path):
+    assert "is a set" in firstbad("diagnose", "model.py", "--env", "default").stderr
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    (tmp_path / "model.py").write_text("import torch")
+    done = firstbad("diagnose", "model.py", "--env", "bare/bin/python")
+    assert done.returncode == 2 and "skipped: torch is not installed" in done.stderr
 
 
 def test_the_command_line_starts_without_the_heavy_packages():

@@ -1,18 +1,25 @@
-"""Every investigation on the full set of releases. Slow, and about 25 GB: `make test-releases`."""
+"""What needs other releases of torch. Slow, and about 20 GB: `make test-releases`."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from conftest import ROOT
 
+from firstbad import Diagnosis
+from firstbad.sweep.environments import WORKBENCH, resolve
+from firstbad.sweep.install import prepare
+from firstbad.sweep.kernels import variables
+from firstbad.sweep.torch_build import torch_build
+
 pytestmark = pytest.mark.releases
-TORCH = ["2.5.1", "2.8.0", "2.10.0", "2.12.1", "2.13.0", "2.15.0", "2.16.0"]
+TORCH = ["2.5.1", "2.8.0", "2.10.0", "2.13.0", "2.14.1", "2.15.0", "2.16.0"]
 EXPECTED = {
     "inductor_tensor_scale": {
         "wrong": ["2.5.1", "2.8.0", "2.10.0"],
-        "crash": ["2.12.1", "2.13.0"],
+        "crash": ["2.13.0", "2.14.1"],
         "clean": ["2.15.0", "2.16.0"],
     },
     "mixtral_static_cache": {
@@ -26,6 +33,15 @@ EXPECTED = {
     "tensorrt_sdpa_scale": {"wrong": TORCH},
 }
 
+TENSOR_SCALE = """import torch
+
+def attention(q, k, v, mask, scale):  # pytorch#191203
+    return torch.softmax(q @ k.transpose(-2, -1) / scale + mask, dim=-1) @ v
+
+def build():
+    return attention, (*torch.randn(3, 2, 4, 8, 16), torch.randn(8, 8), torch.tensor(0.5))
+"""
+
 
 @pytest.mark.parametrize("notebook", EXPECTED)
 def test_outcomes_on_the_full_set(notebook, tmp_path):
@@ -38,3 +54,39 @@ def test_outcomes_on_the_full_set(notebook, tmp_path):
     }
     for run in runs:
         assert run["fix_verified"] is (True if run["outcome"] in ("wrong", "crash") else None)
+        assert run["torch_source"] and run["instruction_set"]
+
+
+@pytest.mark.parametrize("environment", resolve(["default"]), ids=lambda each: each.name)
+def test_inductor_vectorises_as_in_the_workbench(environment):
+    """Later releases also name extensions, such as avx512_vnni, after the set itself."""
+    here, there = (torch_build(each, prepare(each)).instruction_set for each in (WORKBENCH, environment))
+    assert there.split()[0] == here.split()[0]
+
+
+@pytest.mark.parametrize(
+    ("releases", "tests"),
+    [
+        ("torch==2.5.1", "test_private_torch.py"),  # `make test` runs it on the newest
+        ("torch==2.13.0", "test_fixes.py::test_the_guard_works_after_a_first_compile_and_comes_off"),
+    ],
+)
+def test_tests_pass_on_another_torch(releases, tests):
+    (environment,) = resolve([f"{releases} pytest"])
+    interpreter = prepare(environment)
+    command = [interpreter.python, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", f"tests/{tests}"]
+    inside = os.environ | variables(environment, interpreter)
+    done = subprocess.run(command, cwd=ROOT, env=inside, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout
+
+
+def test_diagnose_on_another_release_leaves_a_repro_for_it(tmp_path):
+    (tmp_path / "model.py").write_text(TENSOR_SCALE)
+    command = [sys.executable, "-m", "firstbad", "diagnose", "model.py", "--out", "out"]
+    done = subprocess.run([*command, "--env", "torch==2.13.0"], cwd=tmp_path, capture_output=True, text=True)
+    found = Diagnosis.load(tmp_path / "out")
+    assert (done.returncode, found.outcome, found.versions["torch"]) == (1, "crash", "2.13.0")
+    there = done.stdout.rpartition("Repro, on these releases: ")[2]
+    assert subprocess.run(there, shell=True, cwd=tmp_path).returncode == 1
+    assert subprocess.run([sys.executable, "out/repro.py"], cwd=tmp_path).returncode == 0
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
