@@ -14,9 +14,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from firstbad import diagnose, fusions
-from firstbad.backends.recipes.onnx_edits import compute_in_float32, made_in
 from firstbad.backends.tensorrt import TensorRT
 from firstbad.backends.tensorrt_export import ExportedToTensorRT
+from firstbad.engines.edits import compute_in_float32, made_in
 from firstbad.sweep.gpu import gpu
 
 builds = pytest.mark.skipif(

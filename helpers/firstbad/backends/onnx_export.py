@@ -15,12 +15,26 @@ OTHER_OPSETS = (23, 18)
 class OnnxExport:
     settings: str = ""
     decomposed: tuple[str, ...] = ()
+    rewritten: tuple[str, ...] = ()  # operations that rewrites.py spells with others
+
+    def helpers(self) -> list[str]:
+        """The functions that `lines` needs."""
+        if not self.rewritten:
+            return []
+        from firstbad.backends.rewrites import source_of
+
+        return source_of(self.rewritten)
 
     def lines(self, target: str, dynamic: bool) -> list[str]:
         lines, source = [], f"model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}"
         if self.decomposed:
             ops = ", ".join(f"torch.ops.{name}" for name in self.decomposed)
             lines.append(f"table = torch._decomp.get_decompositions([{ops}])")
+        elif self.rewritten:
+            from firstbad.backends.rewrites import table_of
+
+            lines.append(f"table = {table_of(self.rewritten)}")
+        if lines:
             lines.append(f"program = {export_call(dynamic)}.run_decompositions(table)")
             source = "program"
         return [*lines, f"{target} = torch.onnx.export({source}, dynamo=True{self.settings})"]
@@ -31,6 +45,10 @@ class OnnxExport:
             yield f"Decompose {', '.join(ops)} before the export.", OnnxExport(decomposed=ops)
         for opset in OTHER_OPSETS:
             yield f"Export at opset {opset}.", OnnxExport(f", opset_version={opset}")
+        from firstbad.backends.rewrites import REWRITES
+
+        if ops := tuple(name for name in REWRITES if name in guilty_ops or f"{name}_" in guilty_ops):
+            yield f"Rewrite {', '.join(ops)} with other operations.", OnnxExport(rewritten=ops)
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class ExportedToOnnxRuntime(TorchBackend):
     def recipe(self, dynamic: bool) -> str:
         lines = ["import onnxruntime", "import torch", "", ""]
         lines += [self.session.loader(), "", ""] if self.session else []
+        lines += [f"{helper}\n\n" for helper in self.export.helpers()]
         lines += self.export.lines("compiled", dynamic)
         lines.append(
             "compiled.initialize_inference_session(load)"

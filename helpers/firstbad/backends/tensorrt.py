@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firstbad.backends import recipes
 from firstbad.backends.onnx_runtime import UNOPTIMISED
 from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend, Suspects
@@ -50,7 +49,10 @@ class TensorRT(Backend):
         return ["onnx", "onnx_ir", "onnxruntime", self.package, "polygraphy"]
 
     def warm_up(self) -> None:
-        trt = importlib.import_module(self.package)  # no builder yet: CUDA would not survive the forks
+        try:
+            trt = importlib.import_module(self.package)  # no builder yet: CUDA would not survive the forks
+        except (ImportError, OSError) as error:
+            raise SetupError(f"{self.package} cannot be imported ({error}). Install it again.") from error
         if self.is_weak and not hasattr(trt.BuilderFlag, "FP16"):
             advice = "Leave out `weak` and `fp16`, and cast the model with --dtype."
             raise SetupError(f"{self.package} {trt.__version__} is strongly typed only. {advice}")
@@ -61,21 +63,20 @@ class TensorRT(Backend):
         return UnderTf32.around(expected)  # an engine may use it whatever the flag says
 
     def recipe(self, dynamic: bool) -> str:
-        lines = []
+        imports, model = ["from firstbad.engines.engine import Engine"], "model"
         if self.precise and not self.is_weak:
-            lines += ["edited = ir.load(model)", f"compute_in_float32(edited.graph, {list(self.precise)})"]
-            lines += ['ir.save(edited, model := f"{tempfile.mkdtemp()}/model.onnx", external_data="weights")']
-        helpers = ["import tempfile"] * bool(lines) + self._helpers(edits=bool(lines))
-        lines += self._build("Engine(model", list(self.marked), list(self.precise))
-        return "\n\n\n".join([*helpers, "\n".join(lines)])
+            imports.insert(0, "from firstbad.engines.edits import with_float32")
+            model = f"with_float32(model, {list(self.precise)})"
+        lines = self._build(f"Engine({model}", list(self.marked), list(self.precise))
+        return "\n".join([*imports, *self._stopping(), "", "", *lines])
 
-    def _helpers(self, edits: bool) -> list[str]:
-        engine = recipes.source("engine").replace("import tensorrt as", f"import {self.package} as")
-        return [engine, *[recipes.source("onnx_edits")] * edits]
+    def _stopping(self) -> list[str]:
+        return ["from firstbad.engines.engine import NotRun"] if self.stop_after else []
 
     def _build(self, parse: str, marked: Any, precise: Any) -> list[str]:
-        parsed = f"{parse}{', weak=True' * self.is_weak})"
-        settings = {name: x for name, x in self.options.items() if name not in ("weak", "package")}
+        how = {"weak": self.is_weak, "package": self.options.get("package")}
+        parsed = f"{parse}{''.join(f', {name}={x!r}' for name, x in how.items() if x)})"
+        settings = {name: x for name, x in self.options.items() if name not in how}
         settings |= {"marked": marked} if self.marked else {}
         settings |= {"precise": precise} if self.precise and self.is_weak else {}
         built = f"{parsed}.build(calls{''.join(f', {name}={x}' for name, x in settings.items())})"

@@ -1,10 +1,8 @@
 """torch's ONNX exporter, then TensorRT."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from firstbad.backends import recipes
 from firstbad.backends.onnx_export import ExportedToOnnxRuntime, OnnxExport
 from firstbad.backends.onnx_runtime import UNOPTIMISED
 from firstbad.backends.tensorrt import TensorRT
@@ -29,17 +27,17 @@ class ExportedToTensorRT(TensorRT):
         return ExportedToOnnxRuntime(UNOPTIMISED, self.export)
 
     def recipe(self, dynamic: bool) -> str:
-        helpers = self._helpers(edits=bool(self.marked or self.precise))
-        helpers.append(re.sub(r"from firstbad.*\n", "", recipes.source("engine_for_torch")))
+        imports = ["import torch", "from firstbad.engines.exported import OnTensorRT", *self._stopping()]
+        if self.marked or self.precise:
+            imports.append("from firstbad.engines.edits import compute_in_float32, made_in")
         marked, precise = (
             f"made_in(program.model.graph, {list(each)})" for each in (self.marked, self.precise)
         )
         lines = self.export.lines("program", dynamic)
-        lines += [f"compute_in_float32(program.model.graph, {precise})"] * bool(
-            self.precise and not self.is_weak
-        )
+        if self.precise and not self.is_weak:
+            lines.append(f"compute_in_float32(program.model.graph, {precise})")
         lines += self._build("OnTensorRT(program", marked, precise)
-        return "\n\n\n".join([*helpers, "\n".join(lines)])
+        return "\n\n\n".join(["\n".join(imports), *self.export.helpers(), "\n".join(lines)])
 
     def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
         for sentence, export in self.export.alternatives(suspects.lowered):

@@ -1,46 +1,20 @@
 """Torch-TensorRT's dynamo path."""
 
+import inspect
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from firstbad.backends.export import Export, export_call
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend, Suspects
 from firstbad.locate.expected import Expected
 from firstbad.locate.narrow import Narrowed
 from firstbad.locate.tf32 import UnderTf32
 
-HELPERS = '''import copy
-
-import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-
-class NotRun(Exception):
-    """Nothing ran on TensorRT, which says nothing about the model."""
-
-
-def moved(value, device):
-    return tree_map_only(torch.Tensor, lambda x: x.to(device), value)
-
-
-def compile_for_gpu(model, args, kwargs, dynamic_shapes=None, **settings):
-    if not torch.cuda.is_available():
-        raise NotRun("Torch-TensorRT needs a GPU, and torch finds none.")
-    import torch_tensorrt
-
-    home = next((x.device for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)), "cpu")
-    model, (args, kwargs) = copy.deepcopy(model).cuda(), moved((args, kwargs), "cuda")
-    program = {export}
-    module = torch_tensorrt.dynamo.compile(program, arg_inputs=list(args), kwarg_inputs=kwargs, **settings)
-    if not any("_run_on_acc" in name for name, _ in module.named_children()):
-        raise NotRun("The whole model fell back to torch, so this says nothing about TensorRT.")
-    module.register_forward_pre_hook(lambda _, *inputs: moved(inputs, "cuda"), with_kwargs=True)
-    module.register_forward_hook(lambda _, __, output: moved(output, home))
-    return module
-'''
+DTYPE_OPTIONS = ("enabled_precisions", "autocast_low_precision_type")
+NARROW = ("bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -57,37 +31,63 @@ class TorchTensorRT(Backend):
     left_to_torch: tuple[str, ...] = ()
 
     def recipe(self, dynamic: bool) -> str:
-        settings = {"min_block_size": 1, **self.options}  # or a small piece of the model would fall back
+        settings = {"min_block_size": 1, **self._settings}  # or a small piece of the model would fall back
         if self.left_to_torch:
             settings["torch_executed_ops"] = {
                 *settings.get("torch_executed_ops", ()),
                 *_overloads(self.left_to_torch),
             }
         text = "".join(f", {name}={_source(value)}" for name, value in settings.items())
-        call = f"compiled = compile_for_gpu(model, args, kwargs{', dynamic_shapes' * dynamic}{text})"
-        return f"{HELPERS.replace('{export}', export_call(True))}\n\n{call}"
+        imports = "import torch\nfrom firstbad.engines.dynamo import compile_for_gpu"
+        call = f"compile_for_gpu(program{', calls' if dynamic else ''}{text})"
+        return f"{imports}\n\n\nprogram = {export_call(dynamic)}\ncompiled = {call}"
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """The options, with torch's dtypes for their names as a shell gives them."""
+        if odd := [name for name in self.options if not name.isidentifier()]:
+            raise SetupError(f"{odd[0]!r} is not the name of a setting of Torch-TensorRT.")
+        settings = dict(self.options)
+        for name in filter(settings.get, DTYPE_OPTIONS):
+            given = settings[name].split(",") if isinstance(settings[name], str) else settings[name]
+            dtypes = set(map(_dtype, given if isinstance(given, Collection) else [given]))
+            settings[name] = dtypes if name == "enabled_precisions" else dtypes.pop()
+        return settings
 
     def warm_up(self) -> None:
         Export().warm_up()
 
     def yardstick(self, expected: Expected) -> Expected:
-        import torch
+        settings, dtypes = self._settings, []
+        if settings.get("enable_autocast"):  # with no type named, it casts nothing
+            dtypes = [settings.get("autocast_low_precision_type")]
+        elif "enabled_precisions" in settings and not self._ignored():
+            dtypes = settings["enabled_precisions"]
+        narrow = next((name for name in NARROW if _dtype(name) in dtypes), None)
+        return Narrowed.around(expected, dtype=narrow) if narrow else UnderTf32.around(expected)
 
-        precisions = self.options.get("enabled_precisions", ())
-        narrow = next((x for x in ("bfloat16", "float16") if getattr(torch, x) in precisions), None)
-        return (
-            Narrowed(expected.eager, expected.exact, dtype=narrow) if narrow else UnderTf32.around(expected)
-        )
+    def _ignored(self) -> bool:
+        """Has this release dropped `enabled_precisions`? It then takes the keyword in silence."""
+        try:
+            import torch_tensorrt
+        except Exception:
+            return True  # the build will say why
+        return "enabled_precisions" not in inspect.signature(torch_tensorrt.dynamo.compile).parameters
 
     def remarks(self, compiled: Any) -> list[str]:
-        engines = [name for name, _ in compiled.named_children() if "_run_on_acc" in name]
         import torch
 
+        from firstbad.engines.dynamo import engines_in
+
+        engines = len(engines_in(compiled))
         graphs = [each.graph for each in compiled.modules() if isinstance(each, torch.fx.GraphModule)]
         ops = (node.target for graph in graphs for node in graph.nodes)
         fell_back = Counter(str(op.overloadpacket) for op in ops if isinstance(op, torch._ops.OpOverload))
         listed = ", ".join(f"{op} ×{count}" for op, count in fell_back.most_common()) or "nothing"
-        return [f"TensorRT ran {len(engines)} part{'s' * (len(engines) > 1)}. Left to torch: {listed}."]
+        remarks = [f"TensorRT ran {engines} {'part' if engines == 1 else 'parts'}. Left to torch: {listed}."]
+        if "enabled_precisions" in self.options and self._ignored():
+            remarks.append("This release ignores enabled_precisions, so the model's own dtypes were judged.")
+        return remarks
 
     def stages(self) -> Sequence[tuple[str, Backend]]:
         return [("tracing", Export(decompose=False))]
@@ -101,6 +101,18 @@ class TorchTensorRT(Backend):
             if fewer and suspects.mended_by(replace(self, left_to_torch=tuple(fewer))):
                 ops = fewer
         yield f"Leave {', '.join(ops)} to torch.", replace(self, left_to_torch=tuple(ops))
+
+
+def _dtype(given: Any) -> Any:
+    import torch
+
+    name = str(given).strip().rpartition(".")[2]
+    name = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}.get(
+        name, name
+    )  # as Torch-TensorRT has them
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise unknown("dtype", name, ["float32", *NARROW])
+    return dtype
 
 
 def _overloads(names: Sequence[str]) -> list[Any]:

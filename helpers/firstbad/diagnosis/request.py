@@ -15,7 +15,7 @@ from firstbad.locate.graph import Model
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.sources import shorten
 from firstbad.models.forms import existing, is_onnx, is_pretrained
-from firstbad.models.inputs import read_inputs
+from firstbad.models.inputs import beside, read_inputs
 from firstbad.models.load import as_calls, as_module, load_torch
 
 
@@ -93,7 +93,7 @@ class Request:
             )
         model, inputs = load_torch(str(self.model)) if self.is_named else (self.model, self.args)
         if self.inputs:
-            inputs = read_inputs(existing(self.inputs), as_torch=True)
+            inputs = beside(model, inputs, read_inputs(existing(self.inputs), as_torch=True))
         elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
             inputs = self.args
         module, calls = as_module(model), mark_varying(as_calls(inputs, self.kwargs))

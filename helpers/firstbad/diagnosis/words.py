@@ -35,7 +35,10 @@ def sentence(culprit: Culprit) -> str:
 
 def proof(workaround: Workaround) -> str:
     if not workaround.verified:
-        return "With it the whole model builds. Its numbers are NOT proven, since the engine cannot run here."
+        return (
+            "With it the whole model builds, and its ONNX is right on ONNX Runtime. "
+            "The engine's own numbers are NOT proven, since it cannot run here."
+        )
     error = "" if workaround.error is None else f" (error {workaround.error:.2g})"
     return f"With it the whole model is clean{error}."
 

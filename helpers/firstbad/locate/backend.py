@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from firstbad.engines import standing_alone
 from firstbad.locate.expected import Expected
 
 
@@ -43,6 +44,10 @@ class Backend:
         If it cannot run here, it raises an exception named NotRun, and the outcome is `skipped`.
         """
         raise NotImplementedError
+
+    def script(self, dynamic: bool) -> str:
+        """The recipe for repro.py, which cannot import firstbad."""
+        return standing_alone(self.recipe(dynamic))
 
     def build(self, model: Any, **given: Any) -> Any:
         names = {"model": model, "args": (), "kwargs": {}, "dynamic_shapes": None, **given}

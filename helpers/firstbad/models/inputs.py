@@ -12,7 +12,7 @@ import numpy as np
 
 from firstbad.errors import SetupError, not_installed
 from firstbad.limits import CALLS, INPUT_BYTES
-from firstbad.locate.leaves import as_numpy
+from firstbad.locate.leaves import as_numpy, leaves
 
 Inputs = tuple[Any, ...] | dict[str, Any]  # of one call
 
@@ -41,6 +41,17 @@ def read_inputs(path: Path, as_torch: bool) -> list[Inputs]:
         raise SetupError(
             f"{path.name} cannot be read as inputs ({reason}). Write it with {writer}."
         ) from error
+
+
+def beside(model: Any, own_inputs: Any, calls: list[Inputs]) -> list[Inputs]:
+    """Inputs from a file, on the device of the model's own inputs or, if it has none, of its weights."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    weights = [*model.parameters(), *model.buffers()] if isinstance(model, torch.nn.Module) else []
+    tensors = (x for x in (*leaves(own_inputs).values(), *weights) if torch.is_tensor(x) and not x.is_meta)
+    device = next((x.device for x in tensors if not x.is_cpu), None)
+    return tree_map_only(torch.Tensor, lambda x: x.to(device), calls) if device else calls
 
 
 def _unpacked_size(path: Path) -> int:
@@ -78,10 +89,16 @@ def _torch(path: Path, _: bool) -> list[Inputs]:
 
 
 def _polygraphy(path: Path, _: bool) -> list[Inputs]:
-    return [
-        {name: np.load(io.BytesIO(base64.b64decode(each["array"]))) for name, each in feed.items()}
-        for feed in json.loads(path.read_bytes())
-    ]
+    def decode(stored: dict[str, str]) -> Any:
+        if "tensor" not in stored:
+            return np.load(io.BytesIO(base64.b64decode(stored["array"])))
+        if absent := not_installed("torch"):
+            raise SetupError(f"{path.name} holds torch's tensors. {absent}")
+        import torch
+
+        return torch.load(io.BytesIO(base64.b64decode(stored["tensor"])), "cpu", weights_only=True)
+
+    return [{name: decode(each) for name, each in feed.items()} for feed in json.loads(path.read_bytes())]
 
 
 def _by_position(inputs: Inputs) -> Inputs:

@@ -78,7 +78,7 @@ def drafts(
             )
 
         def script(trial: Trial, check: Check) -> str:
-            imports, recipe = split_imports(backend.recipe(False))
+            imports, recipe = split_imports(backend.script(False))
             imports += ["import onnx", "import onnxruntime"]
             imports.append("from onnx import TensorProto, helper, numpy_helper")
             helpers, _, recipe = recipe.rpartition("\n\n\n")

@@ -138,7 +138,7 @@ def _model_source(
 
 
 def _build_source(backend: Backend, dynamic: list[list[int]]) -> tuple[list[str], str]:
-    imports, recipe = split_imports(backend.recipe(any(dynamic)))
+    imports, recipe = split_imports(backend.script(any(dynamic)))
     helpers, _, recipe = recipe.rpartition(
         "\n\n\n"
     )  # functions that the recipe defines stay at the top level

@@ -1,6 +1,7 @@
 """Changes to an ONNX graph that steer TensorRT around a fault."""
 
 import ast
+import tempfile
 from typing import Any
 
 import onnx_ir as ir
@@ -39,3 +40,11 @@ def compute_in_float32(graph: Any, tensors: list[str]) -> None:
                 reader.replace_input_with(at, back)
             graph.outputs[:] = [back if each is value else each for each in graph.outputs]
     graph.sort()
+
+
+def with_float32(path: str, tensors: list[str]) -> str:
+    """The path of a copy of that file, in which those tensors are computed in float32."""
+    model, copy = ir.load(path), f"{tempfile.mkdtemp()}/model.onnx"
+    compute_in_float32(model.graph, tensors)
+    ir.save(model, copy, external_data="weights")
+    return copy
