@@ -48,7 +48,7 @@ def scatter_reduce(
     hits = index[..., None, :] == torch.arange(x.shape[-1], device=x.device)[:, None]
     values = torch.cat([x[..., None], src[..., None, :].expand(hits.shape)], -1)
     hits = torch.cat([~hits.any(-1, keepdim=True) | include_self, hits], -1)
-    neutral = {"amax": values.amin(), "amin": values.amax(), "prod": 1}.get(reduce, 0)
+    neutral = {"amax": values.min(), "amin": values.max(), "prod": 1}.get(reduce, 0)
     result = getattr(torch.where(hits, values, neutral), "sum" if reduce == "mean" else reduce)(-1)
     return (result / hits.sum(-1) if reduce == "mean" else result).to(x.dtype).movedim(-1, dim)
 

@@ -14,6 +14,7 @@ from firstbad.locate.narrow import Narrowed
 from firstbad.locate.tf32 import UnderTf32
 
 DTYPE_OPTIONS = ("enabled_precisions", "autocast_low_precision_type")
+SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}  # Torch-TensorRT's own
 NARROW = ("bfloat16", "float16")
 
 
@@ -107,9 +108,7 @@ def _dtype(given: Any) -> Any:
     import torch
 
     name = str(given).strip().rpartition(".")[2]
-    name = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}.get(
-        name, name
-    )  # as Torch-TensorRT has them
+    name = SHORT_NAMES.get(name, name)
     if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
         raise unknown("dtype", name, ["float32", *NARROW])
     return dtype

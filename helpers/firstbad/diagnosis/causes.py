@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from firstbad.backends.custom import Custom
 from firstbad.checks.fake_kernels import check_fake_kernels
 from firstbad.checks.index_bounds import check_index_bounds
 from firstbad.checks.meta_tensors import empty_tensors, watch_meta_tensors
@@ -23,6 +24,7 @@ from firstbad.locate.sources import shorten
 from firstbad.locate.trial import Trial
 from firstbad.records import Culprit
 from firstbad.torch_graphs.model import TorchModel
+from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.state import restoring
 from firstbad.torch_graphs.tape import nested_leaves
 from firstbad.versions import imported_versions
@@ -91,10 +93,28 @@ def _empty_and_read(request: Request, model: Any) -> list[Culprit]:
 
 def outside_the_operations(lab: Lab, model: Any, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
     """The whole diagnosis, for a crash that no search of the operations would explain."""
+    if _fails_on_anything(lab, model, verdict):
+        advice = "The model is not to blame: check the backend's settings, and how it is installed."
+        summary = f"{lab.backend.title} fails even on x + 1, with {verdict.detail.rstrip('.')}. {advice}"
+        return replace(found, outcome="error", summary=summary, rows=[])
     if emptied := _emptied_by_the_backend(lab, model, verdict):
         notes = [*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER]
         return replace(found, culprits=emptied, notes=notes)
     return refused_output(lab, model, verdict, found)
+
+
+class _AddOne(torch.nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+
+def _fails_on_anything(lab: Lab, model: Any, verdict: Trial) -> bool:
+    """A user's own callable may be made for their model alone, so it is not tried."""
+    if not verdict.failure or isinstance(lab.backend, Custom):
+        return False
+    device = next((each.device for each in model.example().tensors().values()), None)
+    calls = [Call((torch.ones(4, 4, device=device),))]
+    return lab.trial(lambda: TorchProblem(_AddOne().eval(), calls, stateless=model.stateless)).shows(verdict)
 
 
 def _emptied_by_the_backend(lab: Lab, model: Any, verdict: Trial) -> list[Culprit]:
