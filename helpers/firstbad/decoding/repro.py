@@ -1,5 +1,6 @@
 """repro.py for a transformers model: its architecture with seeded weights, and nothing else of the user's."""
 
+import inspect
 import pprint
 import re
 from collections.abc import Iterator
@@ -10,11 +11,15 @@ import torch
 from firstbad.decoding.loops import Generate, by_keyword
 from firstbad.locate.repro import confirm
 from firstbad.locate.scripts import fill
+from firstbad.locate.shareable import is_plain
 from firstbad.locate.trial import Trial
 from firstbad.records import Repro
 from firstbad.torch_graphs.problem import Call
 
-PRIVATE = re.compile(r"_.*|model_type|architectures|transformers_version|id2label|label2id|(torch_)?dtype")
+PRIVATE = re.compile(
+    r"_.*|model_type|architectures|transformers_version|id2label|label2id|(torch_)?dtype"
+    r"|finetuning_task|prefix|task_specific_params|tokenizer_class"
+)
 MOST_PARAMETERS = 2e9
 TOLERANCE = (2e-4, 2e-4, 0)  # the script runs in float32 on a CPU
 
@@ -48,9 +53,23 @@ def write_repro(model: Any, loop: Generate, call: Call, trial: Trial, guilty: st
     return None
 
 
+def _architecture(config: dict[str, Any]) -> dict[str, Any]:
+    """Without its paths, labels and prompts."""
+    return {
+        key: _architecture(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not PRIVATE.fullmatch(str(key)) and (not isinstance(value, str) or value.isidentifier())
+    }
+
+
 def _configs(model: Any, layers: int) -> Iterator[dict[str, Any]]:
     """With the layers up to the guilty one, and then with all."""
-    config = {key: value for key, value in model.config.to_diff_dict().items() if not PRIVATE.fullmatch(key)}
+    known = {*inspect.signature(type(model.config)).parameters, *model.config.attribute_map.values()}
+    config = {
+        key: value
+        for key, value in _architecture(model.config.to_diff_dict()).items()
+        if key in known or key.startswith("rope") or (isinstance(value, int | None) and is_plain(value))
+    }
     config["attn_implementation"] = model.config._attn_implementation
     name = model.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     if 0 < layers < config.get(name, 0):

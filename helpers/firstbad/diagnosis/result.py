@@ -36,6 +36,7 @@ class Diagnosis:
     seconds: float = 0.0
     versions: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    private: frozenset[str] = frozenset()  # words of the user's data, which `save` takes out of messages
 
     @property
     def stage(self) -> str | None:
@@ -68,7 +69,10 @@ class Diagnosis:
         return (plot_steps if self.by_step else plot_operations)(self.table)
 
     def save(self, folder: str | Path) -> Path:
-        """Write index.html, diagnosis.json and, for a bug, repro.py and issue.md. Returns the page's path."""
+        """Write index.html, diagnosis.json and, for a bug, repro.py and issue.md. Returns the page's path.
+
+        They hold none of the user's data. Files that the user has edited are kept in a folder inside.
+        """
         from firstbad.diagnosis.files import save
 
         return save(self, Path(folder))
@@ -84,7 +88,8 @@ class Diagnosis:
         return render("diagnosis.html", self)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, repro=None))
+        data = asdict(replace(self, repro=None, private=frozenset()))
+        del data["private"]
         repro = self.repro and {
             "confirmed": self.repro.confirmed,
             "output": self.repro.output,

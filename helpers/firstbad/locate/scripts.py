@@ -15,8 +15,10 @@ from firstbad.locate.failure import DIED
 from firstbad.locate.graph import Node
 from firstbad.locate.tolerances import EXACT
 from firstbad.locate.trial import Trial
+from firstbad.report.privacy import HIDDEN, Scrubber
 
 SEEDS = 4
+NOT_THE_WORDING = rf"""(?<!\w)'[^']*'|"[^"]*"|\S*(?:[\d/%$@~{HIDDEN}]|USER)\S*"""
 
 
 def split_imports(code: str) -> tuple[list[str], str]:
@@ -47,9 +49,10 @@ def fill(
     trial: Trial,
     tolerances: Sequence[Tolerance | None],
     imports: Sequence[str],
+    private: Sequence[str] = (),
     **values: Any,
 ) -> str:
-    """There is a tolerance for each output. The last also serves for any further ones."""
+    """The last tolerance serves for any further outputs. `private` are words that must not be quoted."""
     templates = Environment(
         loader=PackageLoader("firstbad.locate"),
         undefined=StrictUndefined,
@@ -59,7 +62,7 @@ def fill(
     templates.filters["repr"] = repr
     script = templates.get_template(template).render(
         title=textwrap.fill(title, 100),
-        message=_phrase(trial),
+        message=_phrase(trial, Scrubber(private=private)),
         builds_only=bool(trial.failure and trial.failure.message.startswith(("The parser", "The builder"))),
         kills=bool(trial.failure and trial.failure.kind == DIED),
         imports=sorted({*imports, "import numpy as np"}, key=lambda line: (line.startswith("from"), line)),
@@ -67,6 +70,7 @@ def fill(
         check="\n\n\n".join(map(_without_types, (typical, difference))),
         **values,
     )
+    script = Scrubber(vocabulary=script, private=()).code(script)  # now, so that what is sent was confirmed
     ast.parse(script)
     return script + "\n"
 
@@ -78,10 +82,10 @@ def _without_types(function: Any) -> str:
     )
 
 
-def _phrase(trial: Trial) -> str:
-    """The longest stretch of the message with no size or name in it, by which the script knows the crash."""
+def _phrase(trial: Trial, scrubber: Scrubber) -> str:
+    """The longest stretch of the message with no size, name or data, by which the script knows it."""
     if not trial.failure or trial.failure.kind == DIED:
         return ""
-    stretches = re.split(r"\S*[\d/%]\S*", trial.failure.message)
+    stretches = re.split(NOT_THE_WORDING, scrubber.message(trial.failure.message))
     phrase = max(stretches, key=len).strip(" ,:(")
     return textwrap.shorten(phrase, 80, placeholder="") if len(phrase) > 3 else trial.failure.kind

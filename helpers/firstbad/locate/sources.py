@@ -1,5 +1,6 @@
 """Source lines, as exporters store them and as users should see them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -22,7 +23,8 @@ def shorten(source: str) -> str:
         return installed[1]
     if cell := re.search(r"/ipykernel_\d+/\d+\.py(:\d+)$", source):
         return f"<notebook cell>{cell[1]}"
-    for folder, prefix in ((Path.cwd(), ""), (Path.home(), "~/")):
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() raises for a user who has none
+    for folder, prefix in ((Path.cwd(), ""), (home, "~/")):
         if folder != folder.parent and Path(source).is_relative_to(folder):
             return prefix + str(Path(source).relative_to(folder))
     return source

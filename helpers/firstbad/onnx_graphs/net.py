@@ -3,9 +3,9 @@
 import ast
 import gc
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from onnx_ir.passes import common as passes
 
 from firstbad.errors import SetupError
 from firstbad.limits import ONNX_BYTES, ONNX_NODES
+from firstbad.locate.failure import raise_if_of_the_machine
 from firstbad.locate.graph import Node, inputs_of
 from firstbad.locate.sources import user_line
 
@@ -35,6 +36,18 @@ class Port:
     @classmethod
     def of(cls, array: np.ndarray) -> "Port":
         return cls(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+    def value_info(self, name: str) -> onnx.ValueInfoProto:
+        if self.is_sequence:
+            return onnx.helper.make_tensor_sequence_value_info(name, self.dtype, self.dims)
+        return onnx.helper.make_tensor_value_info(name, self.dtype, self.dims)
+
+    @classmethod
+    def declared_as(cls, kind: onnx.TypeProto) -> "Port":
+        if kind.HasField("sequence_type"):
+            return replace(cls.declared_as(kind.sequence_type.elem_type), is_sequence=True)
+        dims = [x.dim_value if x.HasField("dim_value") else None for x in kind.tensor_type.shape.dim]
+        return cls(kind.tensor_type.elem_type, dims if kind.tensor_type.HasField("shape") else None)
 
 
 @dataclass(frozen=True)
@@ -59,8 +72,10 @@ class Net:
     def _read(cls, path: Path, known: Mapping[str, np.ndarray]) -> "Net":
         ONNX_BYTES.check(path.stat().st_size, path.name)
         try:
-            model = ir.load(path, format="protobuf")
-            ONNX_NODES.check(len(model.graph), path.name)
+            parsed = onnx.load(path, format="protobuf", load_external_data=False)
+            ONNX_NODES.check(_count_nodes(parsed), path.name)  # first, since the rest takes time for each
+            model = ir.serde.deserialize_model(parsed)
+            ir.external_data.set_base_dir(model.graph, path.parent)
             if not model.graph.outputs:
                 raise ValueError("it has no outputs")
             for step in (
@@ -81,6 +96,7 @@ class Net:
         except SetupError:
             raise
         except Exception as error:
+            raise_if_of_the_machine(error)
             reason = str(error.__cause__ or error).partition("\n")[0]
             raise SetupError(
                 f"{path.name} cannot be read as an ONNX model ({reason}). Export it again."
@@ -140,6 +156,9 @@ class Net:
         )
 
     def _port_of(self, name: str, examples: Sequence[np.ndarray]) -> Port:
+        if isinstance(examples[0], list):
+            dtype = self.declared[name].dtype if name in self.declared else Port.of(examples[0][0]).dtype
+            return Port(dtype, None, is_sequence=True)
         declared = self.declared[name].dims if name in self.declared else None
         sizes = zip(*(each.shape for each in examples), strict=False)
         dims = declared or [seen[0] if len(set(seen)) == 1 else None for seen in sizes]
@@ -147,10 +166,7 @@ class Net:
 
     def proto(self) -> onnx.ModelProto:
         """The model without its weights."""
-        inputs = [
-            onnx.helper.make_tensor_value_info(name, port.dtype, port.dims)
-            for name, port in self.inputs.items()
-        ]
+        inputs = [port.value_info(name) for name, port in self.inputs.items()]
         outputs = [
             onnx.helper.make_tensor_value_info(name, self.output_types[name], None)
             if name in self.output_types
@@ -182,7 +198,26 @@ class Net:
         return path
 
 
+def _count_nodes(model: onnx.ModelProto) -> int:
+    """As there will be once its functions are inlined."""
+    if len(model.graph.node) > ONNX_NODES.most:
+        return len(model.graph.node)
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+
+    @cache
+    def size_of(*key: str) -> int:
+        return count(functions[key].node) if key in functions else 1
+
+    def count(protos: Iterable[onnx.NodeProto]) -> int:
+        return sum(size_of(each.domain, each.op_type, each.overload) for each in every_node(protos))
+
+    return count(model.graph.node)
+
+
 def _array(tensor: Any, known: np.ndarray | None) -> np.ndarray:
+    if tensor.dtype == ir.DataType.STRING:
+        words = [each.decode(errors="replace") for each in tensor.string_data()]
+        return np.array(words, object).reshape(tensor.shape.numpy())
     array = np.require(tensor, requirements="A")
     if known is None or isinstance(tensor, ir.ExternalTensor) or known.dtype != array.dtype:
         return array
@@ -193,11 +228,19 @@ def _port(value: ir.Value) -> Port:
     dims = (
         None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
     )
-    return Port(int(value.dtype or 0), dims, not isinstance(value.type, ir.TensorType))
+    return Port(int(value.dtype or 0), dims, isinstance(value.type, ir.SequenceType))
 
 
 def subgraphs(proto: onnx.NodeProto) -> Iterable[onnx.GraphProto]:
     return [graph for each in proto.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def every_node(protos: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those in the bodies of an If or a Loop."""
+    for proto in protos:
+        for graph in subgraphs(proto):
+            yield from every_node(graph.node)
+        yield proto
 
 
 def reads_of(proto: onnx.NodeProto) -> list[str]:

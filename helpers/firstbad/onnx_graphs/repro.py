@@ -1,6 +1,5 @@
 """repro.py for an ONNX graph: a few make_node calls, with seeded values."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,17 +11,22 @@ import numpy as np
 import onnx
 
 from firstbad.locate.backend import Backend
+from firstbad.locate.definitions import sendable, with_real_globals, withheld_by
 from firstbad.locate.graph import Draft, Node
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
-from firstbad.locate.stand_ins import number_source, sketch
+from firstbad.locate.shareable import LONGEST_LIST
+from firstbad.locate.stand_ins import numpy_source
 from firstbad.locate.tolerances import Check
 from firstbad.locate.trial import Trial
 from firstbad.onnx_graphs.net import Net
 from firstbad.onnx_graphs.problem import OnnxProblem
+from firstbad.onnx_graphs.spelling import Speller, exact_source, is_setting, shapes_read_by
 
 VALUES_FILE = "values.npz"
 LOAD = f'np.load(Path(__file__).with_name("{VALUES_FILE}"))'
-MOST_SETTINGS = 8
+IMPORTS = ["import onnx", "import onnxruntime", "from onnx import TensorProto, helper, numpy_helper"]
+NAMES = {"np": np, "onnx": onnx, **{x: getattr(onnx, x) for x in ("TensorProto", "helper", "numpy_helper")}}
+Arrays = Mapping[str, np.ndarray]
 
 
 def drafts(
@@ -32,192 +36,164 @@ def drafts(
     backend: Backend,
     nodes: Sequence[Node],
 ) -> Iterator[Draft]:
-    model = problem.model
-    assert isinstance(model, Net)
-    weights = dict(model.weights)
-    # The reference shares each weight that it has in common with the model, whatever it is called there.
-    theirs = {}
-    for name, array in problem.reference.weights.items():
-        twins = (key for key in (name, *weights) if key in weights and _equal(weights[key], array))
-        theirs[name] = next(twins, f"reference {name}")
-        weights.setdefault(theirs[name], array)
-    inputs = {
-        f"{name} in call {at}": value for at, feed in enumerate(problem.feeds) for name, value in feed.items()
-    }
-    keys = {name: f"value_{at}" for at, name in enumerate(weights | inputs)}
+    writer = _Writer(problem, pairs, own_reference, backend, nodes)
+    for seed in range(SEEDS):
+        yield writer.draft(seed, {})
+        if writer.globals:
+            yield writer.draft(seed, writer.globals)
+    # Give away as little as possible: the inputs alone, the weights alone, and only then both.
+    inputs, weights = writer.private_inputs, writer.private_weights
+    for real in [inputs, weights, inputs | weights] if inputs and weights else [inputs | weights]:
+        yield writer.draft(0, real | writer.globals)
 
-    def draft(seed: int, real: Mapping[str, np.ndarray]) -> Draft:
-        def entry(name: str, key: str, is_weight: bool) -> str:
+
+class _Writer:
+    def __init__(
+        self,
+        problem: OnnxProblem,
+        pairs: Mapping[str, str],
+        own_reference: bool,
+        backend: Backend,
+        nodes: Sequence[Node],
+    ) -> None:
+        assert isinstance(problem.model, Net)
+        self.problem, self.model, self.reference = problem, problem.model, problem.reference
+        self.pairs, self.own_reference, self.backend, self.nodes = pairs, own_reference, backend, nodes
+        self.weights = dict(self.model.weights)
+        # The reference shares each weight that it has in common with the model, whatever it is called there.
+        self.theirs = {name: self._key_of(array, name) for name, array in self.reference.weights.items()}
+        # Their names are for the script. The trial that goes before it keeps the file's.
+        self.speller, plain = (Speller(self._hold, renames) for renames in (True, False))
+        self.node_sources = [list(map(plain.node, net.protos)) for net in (self.model, self.reference)]
+
+        arrays = [*self.weights.values(), *(x for feed in problem.feeds for x in _arrays(feed).values())]
+        self.sizes = [size for array in arrays for size in array.shape]
+        self.shapes = shapes_read_by(self.model)
+        self.shapes |= {self.theirs.get(name, "") for name in shapes_read_by(self.reference)}
+        self.private_weights = {
+            f"weight_{at}": array
+            for at, (name, array) in enumerate(self.weights.items())
+            if not (self._is_a_shape(name, array) or is_setting(array, self.sizes))
+        }
+        self.private_inputs = {
+            f"input_{call}_{key}": array
+            for call, feed in enumerate(problem.feeds)
+            for key, array in _arrays(feed).items()
+        }
+        self.recipe, withheld = withheld_by(lambda: backend.script(False))
+        scalars = {name: x for name, x in withheld.items() if isinstance(x, int | float | str)}
+        self.globals = {name: np.array(value) for name, value in sendable(scalars).items()}
+        words = (word for array in arrays if array.dtype == object for word in array.flat)
+        self.words = [word for word in (*scalars.values(), *words) if isinstance(word, str) and len(word) > 3]
+
+    def _key_of(self, array: np.ndarray, name: str) -> str:
+        twins = (key for key in (name, *self.weights) if _equal(self.weights.get(key), array))
+        key = next(twins, f"reference {name}")
+        self.weights.setdefault(key, array)
+        return key
+
+    def _hold(self, array: np.ndarray) -> str:
+        key = self._key_of(array, f"attribute {len(self.weights)}")
+        return f"WEIGHTS[{self.speller.name(key)!r}]"
+
+    def _is_a_shape(self, name: str, array: np.ndarray) -> bool:
+        """Nothing else can stand in for one."""
+        if array.dtype.kind != "i" or array.ndim > 1 or array.size > 2 * LONGEST_LIST:
+            return False
+        return name in self.shapes or (array.dtype == np.int64 and {*array.flat} <= {-1, 0, 1, *self.sizes})
+
+    def _values(self, seed: int, real: Arrays) -> str:
+        def source(key: str, array: np.ndarray, is_public: bool) -> str:
             if key in real:
-                return f"{name!r}: {LOAD}[{keys[key]!r}],"
-            return f"{name!r}: {_array_source((weights | inputs)[key], seed, is_weight)},"
+                return f"{LOAD}[{key!r}]" + (".astype(object)" if array.dtype == object else "")
+            return exact_source(array) if is_public else numpy_source(array, seed)
 
         lines = [f"rng = np.random.default_rng({seed})", "WEIGHTS = {"]
-        lines += [f"    {entry(name, name, True)}" for name in weights]
+        for at, (name, array) in enumerate(self.weights.items()):
+            text = source(f"weight_{at}", array, f"weight_{at}" not in self.private_weights)
+            lines.append(f"    {self.speller.name(name)!r}: {text},")
         lines += ["}", "FEEDS = ["]
-        for at, feed in enumerate(problem.feeds):
-            lines += [
-                "    {",
-                *(f"        {entry(name, f'{name} in call {at}', False)}" for name in feed),
-                "    },",
-            ]
-        values = "\n".join([*lines, "]"])
-        stored = {keys[key]: array for key, array in real.items()}
+        for call, feed in enumerate(self.problem.feeds):
+            lines.append("    {")
+            for at, (name, value) in enumerate(feed.items()):
+                if isinstance(value, list):
+                    parts = [source(f"input_{call}_{at}_{part}", x, False) for part, x in enumerate(value)]
+                    text = f"[{', '.join(parts)}]"
+                else:
+                    text = source(f"input_{call}_{at}_0", value, self._is_a_shape(name, value))
+                lines.append(f"        {self.speller.name(name)!r}: {text},")
+            lines.append("    },")
+        return "\n".join([*lines, "]"])
 
-        def made() -> OnnxProblem:
-            names: dict[str, Any] = {"np": np, "stored": stored}
-            exec(values.replace(LOAD, "stored"), names)
-            found, feeds = names["WEIGHTS"], names["FEEDS"]
-            return OnnxProblem(
-                replace(model, weights={name: found[name] for name in model.weights}),
-                feeds,
-                problem.names,
-                replace(problem.reference, weights={name: found[key] for name, key in theirs.items()}),
-                [{pairs[name]: value for name, value in feed.items()} for feed in feeds],
-                problem.counterparts,
+    def draft(self, seed: int, real: Arrays) -> Draft:
+        values = self._values(seed, real)
+        stored = {key: x.astype(str) if x.dtype == object else x for key, x in real.items()}  # no pickles
+        script = partial(self._script, values, stored)
+        return Draft(partial(self._problem, values, stored), script, partial(_save, stored) if real else None)
+
+    def _problem(self, values: str, stored: Arrays) -> OnnxProblem:
+        names: dict[str, Any] = {**NAMES, "stored": stored}
+        exec(values.replace(LOAD, "stored"), names)
+        problem, rename = self.problem, self.speller.name
+        feeds = [{name: feed[rename(name)] for name in problem.feeds[0]} for feed in names["FEEDS"]]
+        model, reference = (
+            replace(
+                net,
+                protos=[eval(source, names) for source in sources],
+                weights={name: names["WEIGHTS"][rename(keys.get(name, name))] for name in net.weights},
             )
-
-        def script(trial: Trial, check: Check) -> str:
-            imports, recipe = split_imports(backend.script(False))
-            imports += ["import onnx", "import onnxruntime"]
-            imports.append("from onnx import TensorProto, helper, numpy_helper")
-            helpers, _, recipe = recipe.rpartition("\n\n\n")
-            recipe = re.sub(r"\bcalls\b", "FEEDS", recipe)
-            ours = {name: name for name in model.inputs}
-            graphs = {"faulty": _graph_source(model, {name: name for name in model.weights}, model.outputs)}
-            if not own_reference:
-                graphs["reference"] = _graph_source(problem.reference, theirs, problem.reference.outputs)
-                ours = {
-                    theirs_: name for name, theirs_ in pairs.items() if theirs_ in problem.reference.inputs
-                }
-            same_inputs = ours == {name: name for name in model.inputs}
-            places = [problem.reference.outputs.index(name) for name in problem.counterparts]
-            same_outputs = places == list(range(len(problem.reference.outputs)))
-            return render_script(
-                "onnx.jinja",
-                trial,
-                check.tolerances,
-                backend,
-                nodes,
-                imports=imports,
-                values=values,
-                graphs=graphs,
-                reference_inputs=None if same_inputs else ours,
-                counterparts=None if same_outputs else places,
-                opsets=dict(model.opsets),
-                ir_version=max(model.ir_version, 4),
-                helpers=helpers,
-                recipe=re.sub(r"^compiled = ", "return ", recipe, flags=re.MULTILINE),
-                values_file=VALUES_FILE if real else None,
+            for net, sources, keys in zip(
+                (self.model, self.reference), self.node_sources, ({}, self.theirs), strict=True
             )
+        )
+        their_feeds = [{self.pairs[name]: value for name, value in feed.items()} for feed in feeds]
+        return OnnxProblem(model, feeds, problem.names, reference, their_feeds, problem.counterparts)
 
-        return Draft(made, script, partial(_save, stored) if real else None)
+    def _script(self, values: str, stored: Arrays, trial: Trial, check: Check) -> str:
+        model, reference, rename = self.model, self.reference, self.speller.name
+        loads = {name: f"{LOAD}[{name!r}].tolist()" for name in self.globals if name in stored}
+        imports, recipe = split_imports(with_real_globals(self.recipe, loads))
+        helpers, _, recipe = recipe.rpartition("\n\n\n")
+        recipe = re.sub(r"\bcalls\b", "FEEDS", recipe)
+        graphs = {"faulty": self.speller.graph(model, {name: name for name in model.weights})}
+        ours = same = {rename(name): rename(name) for name in model.inputs}
+        if not self.own_reference:
+            graphs["reference"] = self.speller.graph(reference, self.theirs)
+            ours = {rename(x): rename(name) for name, x in self.pairs.items() if x in reference.inputs}
+        places = [reference.outputs.index(name) for name in self.problem.counterparts]
+        return render_script(
+            "onnx.jinja",
+            trial,
+            check.tolerances,
+            self.backend,
+            self.nodes,
+            imports=[*imports, *IMPORTS],
+            private=self.words,
+            values=values,
+            graphs=graphs,
+            reference_inputs=None if ours == same else ours,
+            counterparts=None if places == list(range(len(reference.outputs))) else places,
+            opsets=dict(model.opsets),
+            ir_version=max(model.ir_version, 4),
+            helpers=helpers,
+            recipe=re.sub(r"^compiled = ", "return ", recipe, flags=re.MULTILINE),
+            values_file=VALUES_FILE if stored else None,
+        )
 
-    yield from (draft(seed, {}) for seed in range(SEEDS))
-    private = {name: array for name, array in weights.items() if not _is_setting(array)}
-    yield from (draft(0, real) for real in [inputs, private] * bool(inputs and private) + [inputs | private])
+
+def _arrays(feed: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """By the place of each input and, in a sequence, of each part."""
+    return {
+        f"{at}_{part}": array
+        for at, value in enumerate(feed.values())
+        for part, array in enumerate(value if isinstance(value, list) else [value])
+    }
 
 
-def _equal(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.dtype == b.dtype and np.array_equal(a, b)
+def _equal(a: np.ndarray | None, b: np.ndarray) -> bool:
+    return a is not None and a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
 
 
 def _save(stored: dict[str, Any], folder: Path) -> str:
     np.savez(folder / VALUES_FILE, **stored)
     return VALUES_FILE
-
-
-def _is_setting(array: np.ndarray) -> bool:
-    """Shapes, axes, exponents and epsilons are part of the code. A learned number is not so round."""
-    if array.size > MOST_SETTINGS or array.ndim > 1:
-        return False
-    if array.dtype.kind in "biu":
-        return True
-    tolerance = np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0
-
-    def is_round(number: float) -> bool:
-        near = (math.isclose(x, float(f"{x:.2g}"), rel_tol=4 * tolerance) for x in (number, number * number))
-        return not 1e-30 < abs(number) < 1e30 or any(near)
-
-    return array.dtype.kind == "f" and all(map(is_round, array.reshape(-1).tolist()))
-
-
-def _array_source(array: np.ndarray, seed: int, is_weight: bool) -> str:
-    shape, dtype = array.shape, f'"{array.dtype.name}"'
-    # An integer vector among the inputs of a piece is usually a shape, which nothing else can stand in for.
-    if _is_setting(array) and (
-        is_weight or (array.dtype == np.int64 and array.size <= 6 and abs(array).max(initial=0) < 100)
-    ):
-        numbers = [
-            number_source(float(str(x))) if array.dtype.kind == "f" else repr(x.item())
-            for x in array.reshape(-1)
-        ]
-        return f"np.array({'[' + ', '.join(numbers) + ']' if array.ndim else numbers[0]}, {dtype})"
-    found = sketch(array, seed)
-    numbers = [number_source(each) for each in found.numbers]
-    match found.kind:
-        case "full":
-            return f"np.full({shape}, {numbers[0]}, {dtype})"
-        case "tril" | "triu":
-            code = f"np.where(np.{found.kind}(np.ones({shape}), {numbers[0]}), {numbers[1]}, {numbers[2]})"
-        case "mask":
-            code = f"np.where(rng.random({shape}) < {numbers[0]}, {numbers[1]}, {numbers[2]})"
-        case "count":
-            code = f"np.broadcast_to(np.arange({shape[-1]}), {shape})"
-        case "distinct":
-            count = found.numbers[1] - found.numbers[0] + 1
-            code = f"{numbers[0]} + rng.choice({count}, {shape}, replace=False)"
-        case "integers":
-            code = f"rng.integers({numbers[0]}, {numbers[1]}, {shape}, endpoint=True)"
-        case "normal":
-            code = f"rng.normal(0, {numbers[0]}, {shape}).clip({numbers[1]}, {numbers[2]})"
-        case _:
-            code = f"rng.uniform({numbers[0]}, {numbers[1]}, {shape})"
-    return f"np.array({code}, {dtype})"
-
-
-def _graph_source(net: Net, weights: Mapping[str, str], outputs: Sequence[str]) -> dict[str, Any]:
-    type_name = onnx.TensorProto.DataType.Name
-    inputs = [
-        f"helper.make_tensor_value_info({name!r}, TensorProto.{type_name(port.dtype)}, {port.dims})"
-        for name, port in net.inputs.items()
-    ]
-    return {
-        "nodes": list(map(_node_source, net.protos)),
-        "inputs": inputs,
-        "outputs": [
-            f"helper.make_tensor_value_info({name!r}, TensorProto.{type_name(net.output_types[name])}, None)"
-            if name in net.output_types
-            else f"onnx.ValueInfoProto(name={name!r})"
-            for name in outputs
-        ],
-        "weights": dict(weights),
-    }
-
-
-def _node_source(proto: onnx.NodeProto) -> str:
-    attributes = {
-        each.name: _attribute_source(onnx.helper.get_attribute_value(each)) for each in proto.attribute
-    }
-    settings = [
-        f"{name}={text}" if name.isidentifier() else f"**{{{name!r}: {text}}}"
-        for name, text in attributes.items()
-    ]
-    settings += [f"domain={proto.domain!r}"] * bool(proto.domain)
-    wiring = map(repr, (proto.op_type, list(proto.input), list(proto.output)))
-    return f"helper.make_node({', '.join([*wiring, *settings])})"
-
-
-def _attribute_source(value: Any) -> str:
-    match value:
-        case list():
-            return f"[{', '.join(map(_attribute_source, value))}]"
-        case onnx.GraphProto():
-            return f"onnx.parser.parse_graph({onnx.printer.to_text(value)!r})"
-        case onnx.TensorProto():
-            return f"numpy_helper.from_array({_array_source(onnx.numpy_helper.to_array(value), 0, True)})"
-        case bytes():
-            return repr(value.decode(errors="replace"))
-        case float():
-            return number_source(float(str(np.float32(value))))
-    return repr(value)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from firstbad.locate.backend import Backend
 from firstbad.locate.graph import Draft, Given, Node, inputs_of, needed
 from firstbad.torch_compat import as_if, dynamic_dims, mark_dynamic
 from firstbad.torch_graphs import repro
+from firstbad.torch_graphs.arguments import withhold
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program, makes_of, reads_of, write_program
 from firstbad.torch_graphs.sizes import Size, merge
@@ -104,9 +106,13 @@ class TapeGraph:
         return fresh(tensor) if self._storage(name) in self._written else tensor
 
     def program(
-        self, nodes: Sequence[Node], outputs: Sequence[str], copies: Copies | None = None
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[str],
+        copies: Copies | None = None,
+        shared: bool = False,
     ) -> tuple[Program, list[str]]:
-        """The program, and the names of all that it returns."""
+        """The program, and the names of all that it returns. One that is `shared` holds no data."""
         steps, copies = [], copies or {}
         for node in nodes:
             steps.append(step := self.steps[node.index])
@@ -123,7 +129,8 @@ class TapeGraph:
             returned = [(nodes[-1].makes or nodes[-1].reads)[0]]
         copied = set(chain(*copies.values()))
         results = [COPY_OF + name if name in copied else name for name in returned]
-        return write_program(self.tape, steps, results, private), returned
+        steps, withheld = withhold(self.tape, steps) if shared else (steps, {})
+        return replace(write_program(self.tape, steps, results, private), withheld=withheld), returned
 
     def values(self, nodes: Sequence[Node], given: Given | None = None) -> list[dict[str, torch.Tensor]]:
         """For each call, what the nodes read from outside."""
@@ -177,7 +184,7 @@ class TapeGraph:
         return TorchProblem(module, calls, returned, self.stateless)
 
     def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
-        program, _ = self.program(nodes, outputs)
+        program, _ = self.program(nodes, outputs, shared=True)
         dynamic = {name: self.varying(name) for name in program.inputs}
         writes = any(self.steps[node.index].writes for node in nodes) and not self.stateless
         return repro.drafts(program, self.values(nodes), dynamic, backend, nodes, writes)

@@ -7,7 +7,7 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -45,6 +45,7 @@ class Program:
     inputs: dict[str, str]  # value → argument
     held: dict[str, str]  # value → attribute
     objects: dict[str, Any]
+    withheld: dict[str, Any] = field(default_factory=dict)  # arguments that `forward` has only a name for
 
     def module(self, held: dict[str, torch.Tensor]) -> torch.nn.Module:
         source = _letting_go(self.forward)

@@ -1,5 +1,6 @@
 """repro.py for a torch program: the same source that the search built, with seeded values."""
 
+import ast
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,13 @@ from typing import Any
 import torch
 
 from firstbad.locate.backend import Backend
-from firstbad.locate.definitions import definitions_of, imports_apart
+from firstbad.locate.definitions import (
+    definitions_of,
+    imports_apart,
+    sendable,
+    with_real_globals,
+    withheld_by,
+)
 from firstbad.locate.graph import Draft, Node
 from firstbad.locate.leaves import as_array
 from firstbad.locate.scripts import SEEDS, render_script, split_imports
@@ -18,9 +25,12 @@ from firstbad.locate.stand_ins import number_source, sketch
 from firstbad.locate.tolerances import Check
 from firstbad.locate.trial import Trial
 from firstbad.torch_compat import custom_op_kernels
+from firstbad.torch_graphs.arguments import stand_in_for
 from firstbad.torch_graphs.problem import Call, TorchProblem
 from firstbad.torch_graphs.program import Program
 from firstbad.torch_graphs.settings import changed_settings
+from firstbad.torch_graphs.spelling import Speller
+from firstbad.torch_graphs.tape import nested_leaves
 
 VALUES_FILE = "values.pt"
 LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True)'
@@ -35,7 +45,12 @@ def drafts(
     nodes: Sequence[Node],
     writes: bool,
 ) -> Iterator[Draft]:
-    def draft(seed: int, real: dict[str, torch.Tensor]) -> Draft:
+    (recipe, (kernel_imports, kernels)), withheld = withheld_by(
+        lambda: (backend.script(any(dynamic.values())), _custom_ops(nodes))
+    )
+    globals_ = sendable(withheld)
+
+    def draft(seed: int, real: dict[str, Any]) -> Draft:
         model = _model_source(program, values, dynamic, seed, real)
 
         def problem() -> TorchProblem:
@@ -51,12 +66,13 @@ def drafts(
             return TorchProblem(module, [Call(args) for args in calls], stateless=backend.stateless)
 
         def script(trial: Trial, check: Check) -> str:
-            made = problem()
-            imports, build = _build_source(backend, list(dynamic.values()))
+            made, loads = problem(), {name: f'{LOAD}["{name}"]' for name in globals_ if name in real}
+            imports, build = _build_source(with_real_globals(recipe, loads), list(dynamic.values()))
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
-            imports += ["import torch.nn.functional as F"] * ("F." in model)
-            kernel_imports, kernels = _custom_ops(nodes)
+            if "F." in model:
+                imports.append("import torch.nn.functional as F")
             setting_imports, settings = split_imports("\n".join(changed_settings()))
+            own_ops = [with_real_globals(each, loads) for each in kernels]
             return render_script(
                 "torch.jinja",
                 trial,
@@ -64,7 +80,8 @@ def drafts(
                 backend,
                 nodes,
                 imports=imports + kernel_imports + setting_imports,
-                model="\n\n\n".join(filter(None, [settings, *kernels, model])),
+                private=[x for x in nested_leaves([withheld, program.withheld]) if isinstance(x, str)],
+                model="\n\n\n".join(filter(None, [settings, *own_ops, model])),
                 build=build,
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),
                 writes=writes,
@@ -75,13 +92,20 @@ def drafts(
 
     for seed in range(SEEDS):
         yield draft(seed, {})
+        if globals_:  # the trial has the real ones, so only the script can show that it needs them
+            yield draft(seed, globals_)
     inputs = {
         _key(name, at, program): each[name] for at, each in enumerate(values) for name in program.inputs
     }
     held = {_key(name, 0, program): values[0][name] for name in program.held}
-    # Give away as little as possible: the inputs alone, the weights alone, and only then both.
-    for real in [inputs, held] * bool(inputs and held) + [inputs | held]:
-        yield draft(0, {key: tensor.detach().cpu().contiguous().clone() for key, tensor in real.items()})
+    # Give away as little as possible: each kind of value alone, and only then all.
+    kinds = list(filter(None, [program.withheld, inputs, held]))
+    for real in [*kinds, program.withheld | inputs | held] if len(kinds) > 1 else kinds:
+        yield draft(0, {key: _detached(value) for key, value in real.items()} | globals_)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().cpu().contiguous().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
@@ -95,7 +119,7 @@ def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
     return imports_apart(pieces)
 
 
-def _save(real: dict[str, torch.Tensor], folder: Path) -> str:
+def _save(real: dict[str, Any], folder: Path) -> str:
     torch.save(real, folder / VALUES_FILE)
     return VALUES_FILE
 
@@ -105,13 +129,14 @@ def _key(name: str, call: int, program: Program) -> str:
 
 
 def _model_source(
-    program: Program, values: Values, dynamic: dict[str, list[int]], seed: int, real: dict[str, torch.Tensor]
+    program: Program, values: Values, dynamic: dict[str, list[int]], seed: int, real: dict[str, Any]
 ) -> str:
     def make(name: str, call: int) -> str:
         key, tensor = _key(name, call, program), values[call][name]
         return _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
 
     lines = [f"def real(name):\n    return {LOAD}[name].clone()\n\n"] if real else []
+    lines += [f'{name} = {LOAD}["{name}"]\n' for name in program.withheld if name in real]
     lines.append("class Repro(torch.nn.Module):")
     if program.held:
         lines += ["    def __init__(self):", "        super().__init__()"]
@@ -122,7 +147,9 @@ def _model_source(
             else:
                 lines.append(f'        self.register_buffer("{attribute}", {make(name, 0)})')
         lines.append("")
-    forward = program.forward.replace("    pass\n", "    pass  # the model branches on this value\n")
+    forward = _with_stand_ins(program, seed, real).replace(
+        "    pass\n", "    pass  # the model branches on this value\n"
+    )
     lines += [textwrap.indent(forward, "    "), "", "def make():", f"    torch.manual_seed({seed})"]
     calls = []
     for call in range(len(values)):
@@ -137,8 +164,16 @@ def _model_source(
     return "\n".join([*lines, f"    return Repro().eval(), [{', '.join(calls)}]"])
 
 
-def _build_source(backend: Backend, dynamic: list[list[int]]) -> tuple[list[str], str]:
-    imports, recipe = split_imports(backend.script(any(dynamic)))
+def _with_stand_ins(program: Program, seed: int, real: dict[str, Any]) -> str:
+    forward, speller = program.forward, Speller(str)
+    for name in program.withheld.keys() - real.keys():
+        text = speller.literal(stand_in_for(program.withheld[name], seed))
+        forward = re.sub(rf"\b{name}\b", text, forward)
+    return ast.unparse(ast.parse(forward)) + "\n"
+
+
+def _build_source(recipe: str, dynamic: list[list[int]]) -> tuple[list[str], str]:
+    imports, recipe = split_imports(recipe)
     helpers, _, recipe = recipe.rpartition(
         "\n\n\n"
     )  # functions that the recipe defines stay at the top level
@@ -191,17 +226,13 @@ def _seeded(tensor: torch.Tensor, seed: int) -> str:
             if found.numbers[1:] != (1, 0):
                 code, dtype = f"torch.where({code}, {numbers[1]}, {numbers[2]})", None
         case "count":
-            code, dtype = (
-                f"torch.arange({shape[-1]})" + f".repeat{(*shape[:-1], 1)}" * (len(shape) > 1),
-                torch.int64,
-            )
-        case "distinct" if found.numbers[1] - found.numbers[0] >= tensor.numel() - 1:
-            count, start = (
-                found.numbers[1] - found.numbers[0] + 1,
-                f" + {numbers[0]}" * bool(found.numbers[0]),
-            )
+            repeats = f".repeat{(*shape[:-1], 1)}" if len(shape) > 1 else ""
+            code, dtype = f"torch.arange({shape[-1]}){repeats}", torch.int64
+        case "distinct":
+            count = found.numbers[1] - found.numbers[0] + 1
+            start = f" + {numbers[0]}" if found.numbers[0] else ""
             code, dtype = f"(torch.randperm({count})[:{tensor.numel()}].view({shape}){start})", torch.int64
-        case "distinct" | "integers":
+        case "integers":
             code, dtype = (
                 f"torch.randint({numbers[0]}, {min(found.numbers[1] + 1, 2**63 - 1)}, {shape})",
                 torch.int64,

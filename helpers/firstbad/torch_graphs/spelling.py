@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from firstbad.torch_graphs.arguments import Private
 from firstbad.torch_graphs.sizes import Size
 from firstbad.torch_graphs.tape import Ref, Step
 
@@ -90,6 +91,8 @@ class Speller:
         match value:
             case Ref(name):
                 return self._value(name)
+            case Private(name):
+                return name
             case Size():
                 return value.code(self._value(value.name))
             case list():

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from firstbad.locate.shareable import literals_in
 from firstbad.locate.sources import user_line
 from firstbad.torch_graphs.places import Place, locating
 from firstbad.torch_graphs.problem import Call
@@ -51,6 +53,7 @@ class Step:
     is_view: bool
     autocast: tuple[str, torch.dtype] | None
     place: Place
+    literals: frozenset[Any] = frozenset()  # those of its arguments that are written in the model's source
 
     @property
     def name(self) -> str:
@@ -171,9 +174,22 @@ class _Recorder(TorchFunctionMode):
                 is_view=all(op.is_view for op in primitives.ops) and name not in READS_VALUE,
                 autocast=_autocast(),
                 place=self.place or self._here(),
+                literals=self._literals(nested_leaves(referred)),
             )
             self.tape.steps.append(step)
         return result
+
+    def _literals(self, arguments: list[Any]) -> frozenset[Any]:
+        wanted = {each for each in arguments if isinstance(each, int | float | complex | str)}
+        if self.place:  # of a loaded program, only the line is left
+            written = re.findall(r"(?<![\w.])\d+\.?\d*(?:e-?\d+)?", self.place.code)
+            return frozenset(x for x in wanted if not isinstance(x, str) and abs(x) in map(float, written))
+        found: set[Any] = set()
+        frame: FrameType | None = sys._getframe(2)
+        while wanted and frame and frame.f_code is not record.__code__:
+            found |= wanted & literals_in(frame.f_code)
+            frame = frame.f_back
+        return frozenset(found)
 
 
 def _autocast() -> tuple[str, torch.dtype] | None:
