@@ -58,11 +58,14 @@ def diagnose(
     """
     started = time.monotonic()
     latest = Diagnosis("error", "", backend=backend if isinstance(backend, str) else "")
+    private: frozenset[str] = frozenset()
     with Status(progress) as status, tempfile.TemporaryDirectory(prefix="firstbad-") as scratch:
 
-        def listen(news: str | Diagnosis) -> None:
-            nonlocal latest
-            if isinstance(news, str):
+        def listen(news: str | frozenset[str] | Diagnosis) -> None:
+            nonlocal latest, private
+            if isinstance(news, frozenset):
+                private = news
+            elif isinstance(news, str):
                 status.show(news)
                 # A second's work, done while the fork does its own. An interrupt in it would spoil a kernel.
                 if not (status.in_notebook or verdict_only):
@@ -85,7 +88,7 @@ def diagnose(
             result = _interrupted(latest, str(error))
     if isinstance(result, Died):
         result = _interrupted(latest, f"The process died ({result.cause}) while {status.doing}.")
-    return replace(result, seconds=round(time.monotonic() - started, 1))
+    return replace(result, private=private, seconds=round(time.monotonic() - started, 1))
 
 
 def _dtype_name(dtype: Any) -> str | None:

@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import replace
 from importlib import import_module
 
+from firstbad.diagnosis.private import private_words
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.isolate import Tell, can_fork
@@ -11,11 +12,12 @@ from firstbad.locate.lab import Lab
 
 
 def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
-    """`tell` gets words on the progress, and the diagnosis so far."""
+    """`tell` gets words on the progress, the words to keep out of shared files, and the diagnosis so far."""
     tell("loading the model")
     model, lab = request.load(), Lab(request.backend, tell)
     if can_fork():
         tempfile.tempdir = request.scratch
+    tell(private_words(model, request.backend))
     tell("running the reference")
     if not request.causes:
         model.check_reference()
