@@ -19,6 +19,7 @@ class Limit:
 
 
 INPUT_BYTES = Limit(2**34, "bytes", "A few rows of a batch are enough.")
+MADE_UP_BYTES = Limit(2**30, "bytes", "Export it with smaller or dynamic shapes, or pass --inputs.")
 CALLS = Limit(1_000, "calls", "Keep those that show the fault.")
 ONNX_BYTES = Limit(2**31 - 1, "bytes", "No protobuf can hold more: save its weights as external data.")
 ONNX_NODES = Limit(500_000, "nodes", "Cut out a part with onnx.utils.extract_model.")

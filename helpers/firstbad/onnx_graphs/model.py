@@ -4,20 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
+from firstbad.locate.compare import compare
 from firstbad.locate.failure import Failure
 from firstbad.locate.graph import Graph, Problem
-from firstbad.locate.leaves import as_numpy
+from firstbad.locate.leaves import leaves
 from firstbad.locate.trial import Trial
+from firstbad.onnx_graphs.feeds import fitted, in_words, made_up
 from firstbad.onnx_graphs.graph import OnnxGraph
-from firstbad.onnx_graphs.net import Net, Port
+from firstbad.onnx_graphs.net import Net, every_node
 from firstbad.onnx_graphs.pairing import pair_ports
 from firstbad.onnx_graphs.problem import OnnxProblem
-from firstbad.onnx_graphs.reference import Feed
+from firstbad.onnx_graphs.reference import Unoptimised
 
 RANDOM = {
     "RandomNormal",
@@ -27,7 +28,7 @@ RANDOM = {
     "Bernoulli",
     "Multinomial",
 }
-DYNAMIC_SIZE = 8
+STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 
 
 class OnnxModel(OnnxProblem):
@@ -41,18 +42,17 @@ class OnnxModel(OnnxProblem):
                 "The reference has another number of inputs or outputs. Give one of the same model."
             )
         self._made_up = given is None
-        feeds = [_fitted(feed, net.inputs) for feed in given or [_example(net.inputs)]]
         inputs = pair_ports(list(net.inputs), list(theirs.inputs))
+        feeds = [fitted(feed, net.inputs) for feed in given] if given else made_up(net, theirs, inputs)
         their_feeds = [{inputs[name]: value for name, value in feed.items()} for feed in feeds]
         counterparts = list(pair_ports(net.outputs, theirs.outputs).values())
         super().__init__(path, feeds, net.outputs, theirs, their_feeds, counterparts)
 
     def check_reference(self) -> None:
-        if random := RANDOM & {proto.op_type for proto in (*self._net.protos, *self.reference.protos)}:
-            raise SetupError(
-                f"The model is random ({min(random)}), so no backend is to blame. Export it in eval mode."
-            )
+        if random := _random_operations(self._net) | _random_operations(self.reference):
+            raise _refusal(min(random))
         try:
+            self._check_two_runs()
             self.expected()
         except Exception as error:
             advice = (
@@ -61,13 +61,32 @@ class OnnxModel(OnnxProblem):
             reason = str(Failure.of(error)).rstrip(".")
             raise SetupError(f"The reference fails even unoptimised, with {reason}. {advice}") from error
 
+    def _check_two_runs(self) -> None:
+        """Rounding is measured by running again, so randomness would pass for it."""
+        protos = every_node(self.reference.protos)
+        if any(
+            x.op_type == "Dropout" or x.domain not in STANDARD for x in protos
+        ):  # others are known not to be
+            session = Unoptimised(self.reference)
+            for feed in self.reference_feeds:
+                first, again = (leaves(session.run(feed)) for _ in range(2))
+                if compare(again, first, first).wrong:
+                    raise _refusal("two runs differ")
+
     def check_repeats(self) -> None:
-        """Its operations have shown that it is not random."""
+        """The check of the reference has shown that it is not random."""
 
     def notes(self) -> list[str]:
-        notes = ["The inputs were made up. Pass real ones with --inputs."] * self._made_up
-        same = "The reference is the same file, unoptimised, so a fault of the exporter cannot show."
-        return notes + [same] * (self._net is self.reference)
+        tried = in_words(self.feeds, with_ranges=self._made_up)
+        if self._made_up:
+            notes = [f"The inputs were made up: {tried}. Pass real ones with --inputs."]
+        else:
+            notes = [f"The inputs were {tried}."]
+        if self._net is self.reference:
+            notes.append(
+                "The reference is the same file, unoptimised, so a fault of the exporter cannot show."
+            )
+        return notes
 
     def graph(self, call: int, backend: Backend) -> Graph:
         return OnnxGraph(self._net, self.reference, self.reference_feeds)
@@ -85,46 +104,17 @@ class OnnxModel(OnnxProblem):
         return lambda: self
 
 
-def _example(ports: Mapping[str, Port]) -> Feed:
-    generator, feed = np.random.default_rng(0), {}
-    for name, port in ports.items():
-        if port.dims is None or not port.dtype:
-            raise SetupError(f"The file does not give the shape of {name!r}. Pass --inputs.")
-        shape = [
-            dim if isinstance(dim, int) and dim >= 0 else DYNAMIC_SIZE if at else 1
-            for at, dim in enumerate(port.dims)
-        ]
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(port.dtype)
-        if "mask" in name.lower():
-            feed[name] = np.ones(shape, dtype)
-        else:
-            values = (
-                generator.integers(0, 2, shape) if dtype.kind in "biu" else generator.standard_normal(shape)
-            )
-            feed[name] = np.asarray(values).astype(dtype)
-    return feed
+def _random_operations(net: Net) -> set[str]:
+    def is_training(proto: onnx.NodeProto) -> bool:
+        ratio, training = (net.weights.get(name) for name in [*proto.input, "", ""][1:3])
+        return bool(training is not None and training.any() and (ratio is None or ratio.any()))
+
+    return {
+        proto.op_type
+        for proto in every_node(net.protos)
+        if proto.op_type in RANDOM or (proto.op_type.endswith("Dropout") and is_training(proto))
+    }
 
 
-def _fitted(given: Feed | tuple[Any, ...], ports: Mapping[str, Port]) -> Feed:
-    if isinstance(given, tuple) and len(given) != len(ports):
-        raise SetupError(
-            f"The model takes {list(ports)}, but the inputs are {len(given)} arrays with no names."
-        )
-    named = zip(ports, given, strict=True) if isinstance(given, tuple) else given.items()
-    feed = {name: as_numpy(value) for name, value in named}
-    if feed.keys() != ports.keys():
-        raise SetupError(
-            f"The model takes {list(ports)}, but the inputs are {list(feed)}. Save them by its names."
-        )
-    for name, port in ports.items():
-        value, dtype = feed[name], onnx.helper.tensor_dtype_to_np_dtype(port.dtype)
-        if value.dtype != dtype:
-            raise SetupError(f"Input {name!r} is {value.dtype}, but the model takes {dtype}. Convert it.")
-        dims = value.shape if port.dims is None else port.dims
-        if len(dims) != value.ndim or any(
-            isinstance(a, int) and 0 <= a != b for a, b in zip(dims, value.shape, strict=True)
-        ):
-            raise SetupError(
-                f"Input {name!r} has shape {list(value.shape)}, but the model takes {list(dims)}."
-            )
-    return {name: feed[name] for name in ports}
+def _refusal(cause: str) -> SetupError:
+    return SetupError(f"The model is random ({cause}), so no backend is to blame. Export it in eval mode.")

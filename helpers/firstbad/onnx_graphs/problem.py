@@ -119,9 +119,10 @@ class OnnxProblem:
         def run(feed: Feed, jitter: Jitter) -> Leaves:
             try:
                 result = reference.run(feed, jitter)
-            except Exception:
+            except Exception as error:
                 if jitter is STILL:
                     raise
+                raise_if_of_the_machine(error)
                 return {}  # such as an index that the move put out of range
             return self._leaves([result[name] for name in self.counterparts])
 

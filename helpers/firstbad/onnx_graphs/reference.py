@@ -80,7 +80,10 @@ class Unoptimised:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(self, feed: Feed, jitter: Jitter = STILL) -> dict[str, Any]:
-        given = {name: jitter.of(feed[name]) for name in self._inputs}
+        given: dict[str, Any] = {
+            name: list(map(jitter.of, value)) if isinstance(value := feed[name], list) else jitter.of(value)
+            for name in self._inputs
+        }
         given |= {name: jitter.factors(ones.shape, ones.dtype) for name, ones in self._factors.items()}
         given |= {name: jitter.of_weight(weight) for name, weight in self._weights.items()}
         return dict(zip(self._outputs, self._session.run(self._outputs, given), strict=True))
