@@ -1,8 +1,13 @@
 """Private torch settings that several parts need, for torch 2.5 to 2.16."""
 
+import inspect
+import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +29,127 @@ def no_cached_graphs() -> Iterator[None]:
             yield
     finally:
         torch._dynamo.reset()
+
+
+@contextmanager
+def new_graph_caches() -> Iterator[None]:
+    """Leave the caches on, as in the user's program, but start them empty and keep nothing in them.
+
+    A file that is named by the hash of its own source cannot go stale. So kernels, headers and the probes
+    of the compiler stay in the usual folder, and are built only once.
+    """
+    from torch._inductor import codecache, config
+
+    usual, locks, path_of = codecache.cache_dir(), codecache.get_lock_dir(), codecache.get_path
+
+    def in_the_usual_folder(basename: str, extension: str, specified_dir: str = "") -> Any:
+        return path_of(basename, extension, specified_dir or f"{usual}/{basename[1:3]}")
+
+    triton = os.environ.get("TRITON_CACHE_DIR", f"{usual}/triton/0")
+    torch._dynamo.reset()
+    try:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            _environment(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=triton),
+            patch.multiple(codecache, get_path=in_the_usual_folder, get_lock_dir=lambda: locks),
+            config.patch(fx_graph_remote_cache=False),
+        ):
+            yield
+    finally:
+        torch._dynamo.reset()
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    """`patch.dict` would empty the whole environment for a moment, under the feet of other threads."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@dataclass
+class DynamoUse:
+    asked: bool = False  # torch.compile was called
+    graphs_run: int = 0
+    hit_the_limit: bool = False  # it refused to compile some code again, and ran that in eager
+
+
+@contextmanager
+def watching_dynamo() -> Iterator[DynamoUse]:
+    from torch._dynamo import convert_frame
+    from torch._dynamo.output_graph import OutputGraph
+
+    is_new = hasattr(convert_frame, "exceeds_recompile_limit")  # from 2.7
+    limit = "exceeds_recompile_limit" if is_new else "exceeds_cache_size_limit"
+    optimize, compile_graph = torch._dynamo.optimize, OutputGraph.call_user_compiler
+    exceeds, use = getattr(convert_frame, limit), DynamoUse()
+
+    def asking(*args: Any, **kwargs: Any) -> Any:
+        use.asked = True
+        return optimize(*args, **kwargs)
+
+    def compiling(*args: Any, **kwargs: Any) -> Any:
+        graph = compile_graph(*args, **kwargs)
+
+        @wraps(graph, assigned=())
+        def counted(*inputs: Any) -> Any:
+            use.graphs_run += 1
+            return graph(*inputs)
+
+        return counted
+
+    def exceeding(*args: Any, **kwargs: Any) -> Any:
+        answer = exceeds(*args, **kwargs)
+        use.hit_the_limit |= answer[0]
+        return answer
+
+    with (
+        patch.object(torch._dynamo, "optimize", asking),
+        patch.object(OutputGraph, "call_user_compiler", compiling),
+        patch.object(convert_frame, limit, exceeding),
+    ):
+        yield use
+
+
+def recompile_limit(most: int) -> Any:
+    """A context in which Dynamo compiles the same code up to that many times."""
+    name = "recompile_limit" if hasattr(torch._dynamo.config, "recompile_limit") else "cache_size_limit"
+    return torch._dynamo.config.patch({name: most, f"accumulated_{name}": most})
+
+
+def compile_settings(compiled: Any) -> dict[str, Any] | None:
+    """What torch.compile was given, with its `options` among the rest. None if it did not make this."""
+    function = getattr(compiled, "__func__", compiled)
+    if isinstance(compiled, torch.nn.Module):
+        context = vars(compiled).get("dynamo_ctx")
+    elif inspect.isfunction(function) and hasattr(function, "_torchdynamo_orig_callable"):
+        context = inspect.getclosurevars(function).nonlocals.get("self")
+    else:
+        return None
+    if not isinstance(context, torch._dynamo.eval_frame.OptimizeContext):
+        return None
+    backend: Any = context.callback
+    fullgraph = getattr(context, "fullgraph", False)
+    links = ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable")  # the second up to 2.8
+    while inner := next((vars(backend)[x] for x in links if x in getattr(backend, "__dict__", ())), None):
+        fullgraph, backend = fullgraph or getattr(backend, "_one_graph", False), inner
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        modes = torch._inductor.list_mode_options().items()  # only a mode's options are kept, not its name
+        given = next(({"mode": name} for name, x in modes if x and x == backend.config), backend.config)
+    elif isinstance(backend, torch._TorchCompileWrapper):
+        is_listed = backend.compiler_name in torch._dynamo.list_backends(())
+        is_named = is_listed and torch._dynamo.lookup_backend(backend.compiler_name) is backend.compiler_fn
+        given = {"backend": backend.compiler_name if is_named else backend.compiler_fn}
+        given |= {"mode": backend.kwargs.get("mode"), **backend.kwargs.get("options", {})}
+    else:  # from torch._dynamo.optimize
+        given = {"backend": backend}
+    given = {**given, "dynamic": getattr(backend, "dynamic", None), "fullgraph": fullgraph or None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 @contextmanager
@@ -61,6 +187,18 @@ def mark_dynamic(tensor: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensor
+
+
+def unmark(tensors: Iterable[torch.Tensor]) -> None:
+    """Undo `mark_dynamic` above. A mark would overrule torch.compile's `dynamic=False`."""
+    for tensor in tensors:
+        vars(tensor).pop("_dynamo_weak_dynamic_indices", None)
+
+
+def is_in_marked_range(tensor: torch.Tensor, dim: int, size: int) -> bool:
+    """Is that size within the `min` and `max` that torch's `mark_dynamic` was given?"""
+    ranges = [each for each in getattr(tensor, "_dynamo_dynamic_range", ()) if each.dim % tensor.ndim == dim]
+    return all((each.min or 0) <= size <= (each.max or size) for each in ranges)
 
 
 def forget_compile_threads() -> None:

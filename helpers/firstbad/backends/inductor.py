@@ -1,13 +1,20 @@
 """torch.compile, with its default backend."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from typing import Any
 
 from firstbad.backends.warm import TorchBackend
-from firstbad.errors import SetupError
+from firstbad.errors import SetupError, unknown
 from firstbad.locate.backend import Backend, Suspects, module_source
+from firstbad.locate.definitions import definitions_of, imports_apart
 
+ARGUMENTS = ("backend", "mode", "dynamic", "fullgraph")  # of torch.compile. Any other option is the backend's
+NO_CACHE = {"fx_graph_cache": False}  # AOTAutograd's cache is built on this one, and goes with it
+LAST_STAGES = {"inductor": "cache", "eager": "tracing", "aot_eager": "decomposition"}
 NO_PASSES = ("pattern_matcher", "use_pre_grad_passes", "use_joint_graph_passes", "use_post_grad_passes")
 # Switches that change little else.
 NARROW = {
@@ -25,63 +32,139 @@ BROAD = {
 class Inductor(TorchBackend):
     name = "inductor"
     title = "torch.compile"
-    last_stage = "graph pass"
     traces_as = ("compiling",)
 
-    settings: dict[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     eager_modules: tuple[str, ...] = ()
     with_children: bool = True
 
+    @property
+    def compiler(self) -> str:
+        return self.options.get("backend", "inductor")
+
+    @property
+    def last_stage(self) -> str:  # type: ignore[override]
+        return LAST_STAGES.get(self.compiler, f"the backend {self.compiler}")
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        return self.options.get("dynamic") is False
+
     def recipe(self, dynamic: bool) -> str:
-        recursive = "" if self.with_children else ", recursive=False"
-        forwards = [f"{module_source(name)}.forward" for name in self.eager_modules]
-        settings = "".join(f", {key}={value!r}".replace("'", '"') for key, value in self.settings.items())
-        lines = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
-        return "\n".join(["import torch", "", *lines, f"compiled = torch.compile(model{settings})"])
+        lines, objects = self._lines()
+        seen = {"torch"}
+        imports, defined = imports_apart(x for each in objects.items() for x in definitions_of(*each, seen))
+        gap = "\n\n\n" if defined else "\n\n"
+        return gap.join(["\n".join(["import torch", *imports]), *defined, lines])
 
     def build(self, model: Any, **given: Any) -> Any:
-        from torch._dynamo.utils import counters
+        lines, names = self._lines()
+        exec(f"import torch\n{lines}", names := {**names, "model": model})
+        return names["compiled"]
 
-        counters.clear()  # for check_ran
-        return super().build(model, **given)
+    def _lines(self) -> tuple[str, dict[str, Any]]:
+        recursive = "" if self.with_children else ", recursive=False"
+        forwards = [f"{module_source(name)}.forward" for name in self.eager_modules]
+        lines = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
+        arguments, objects = arguments_source(self.options)
+        return "\n".join([*lines, f"compiled = torch.compile(model{arguments})"]), objects
 
-    def check_ran(self) -> None:
-        from torch._dynamo.utils import counters
+    def _with(self, options: Mapping[str, Any]) -> "Inductor":
+        return replace(self, options={**self.options, **options})
 
-        if not counters["stats"]["calls_captured"]:
-            raise SetupError(
-                "torch.compile compiled nothing, so there is nothing to judge. "
-                "Check TORCHDYNAMO_DISABLE, torch.compiler.disable and torch.compiler.set_stance."
-            )
+    def _handing_to(self, compiler: str) -> "Inductor":
+        """The same tracing, and another backend, which would not know this one's options."""
+        tracing = {name: x for name, x in self.options.items() if name in ("dynamic", "fullgraph")}
+        return Inductor({"backend": compiler, **tracing})
 
     def stages(self) -> Sequence[tuple[str, Backend]]:
-        no_passes = _options(dict.fromkeys(NO_PASSES, False))
+        if self.compiler != "inductor":
+            return [] if self.compiler == "eager" else [("tracing", self._handing_to("eager"))]
         return [
-            ("tracing", Inductor({"backend": "eager"})),
-            ("decomposition", Inductor({"backend": "aot_eager_decomp_partition"})),
-            ("code generation", Inductor({"options": no_passes})),
+            ("tracing", self._handing_to("eager")),
+            ("decomposition", self._handing_to("aot_eager_decomp_partition")),
+            ("code generation", self._with(NO_CACHE | _options(dict.fromkeys(NO_PASSES, False)))),
+            ("graph pass", self._with(NO_CACHE)),
         ]
 
     def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
         def mending(switches: dict[str, Any]) -> Iterator[tuple[str, Backend]]:
-            for sentence, options in switches.items():
-                if _options(options) and suspects.mended_by(variant := Inductor({"options": options})):
+            for sentence, options in switches.items() if self.compiler == "inductor" else ():
+                if _options(options) and suspects.mended_by(variant := self._with(options)):
                     yield sentence, variant
 
-        yield from mending(NARROW)
+        # A module that is left in eager breaks the graph.
+        in_pieces = replace(
+            self, options={name: x for name, x in self.options.items() if name != "fullgraph"}
+        )
+        if suspects.stage == "cache":
+            yield "Turn off the caches of compiled graphs.", self._with(NO_CACHE)
+        if self.options.get("fullgraph") and suspects.stage == "tracing" and suspects.mended_by(in_pieces):
+            yield "Allow graph breaks: leave out fullgraph.", in_pieces
+        if suspects.stage != "tracing":
+            yield from mending(NARROW)
         modules = suspects.modules
         if modules and all(modules):
-            yield f"Leave {', '.join(modules)} in eager.", Inductor(eager_modules=modules)
-        yield from mending(BROAD)
-        if suspects.mended_by(static := Inductor({"dynamic": False})):
+            yield f"Leave {', '.join(modules)} in eager.", replace(in_pieces, eager_modules=modules)
+        if suspects.stage != "tracing":
+            yield from mending(BROAD)
+        if not self.compiles_each_shape and suspects.mended_by(static := self._with({"dynamic": False})):
             yield "Compile for each shape.", static
         if modules and not all(modules) and suspects.has_children:
             sentence = "Leave the guilty code in eager. The modules that it calls are still compiled."
-            yield sentence, Inductor(eager_modules=modules, with_children=False)
+            yield sentence, replace(in_pieces, eager_modules=modules, with_children=False)
         parents = tuple(dict.fromkeys(name.rpartition(".")[0] or name for name in modules))
         if parents != modules and all(parents):
-            yield f"Leave {', '.join(parents)} in eager.", Inductor(eager_modules=parents)
-        yield "Trace the model, but do without Inductor and its speed.", Inductor({"backend": "aot_eager"})
+            yield f"Leave {', '.join(parents)} in eager.", replace(in_pieces, eager_modules=parents)
+        if self.compiler not in ("eager", "aot_eager"):
+            yield "Trace the model, but do without its compiler and its speed.", self._handing_to("aot_eager")
+
+
+def compile_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of torch.compile, which takes a mode or options but not both."""
+    arguments = {name: x for name, x in options.items() if name in ARGUMENTS}
+    own = {name: x for name, x in options.items() if name not in ARGUMENTS}
+    if own and "mode" in arguments and arguments.get("backend", "inductor") == "inductor":
+        import torch._inductor
+
+        own = torch._inductor.list_mode_options(arguments.pop("mode")) | own
+    return {**arguments, "options": own} if own else arguments
+
+
+def arguments_source(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Those keywords as code, and the objects that it reads by name, such as a graph pass of the user's."""
+    objects: dict[str, Any] = {}
+
+    def source(name: str, value: Any) -> str:
+        if name == "options":
+            return "{" + ", ".join(f'"{key}": {source(key, x)}' for key, x in value.items()) + "}"
+        with suppress(ValueError, SyntaxError):
+            if ast.literal_eval(text := repr(value).replace("'", '"')) == value:
+                return text
+        objects[name := name.replace(".", "_")] = value
+        return name
+
+    return "".join(f", {name}={source(name, x)}" for name, x in compile_arguments(options).items()), objects
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """A setting that torch.compile refuses is bad input, and no crash of the compiler."""
+    import torch._inductor
+
+    for name in ("dynamic", "fullgraph"):
+        if not isinstance(options.get(name), bool | None):
+            raise SetupError(f"The option {name!r} is true or false, not {options[name]!r}.")
+    if options.get("backend", "inductor") == "inductor":
+        known, modes = [*ARGUMENTS, *torch._inductor.list_options()], torch._inductor.list_mode_options()
+        if strange := [name for name in options if name not in known]:
+            advice = f"Give {', '.join(ARGUMENTS)}, or a name in torch._inductor.list_options()."
+            raise unknown("option", strange[0], get_close_matches(strange[0], known), advice)
+        if (options.get("mode") or "default") not in modes:
+            raise unknown("mode", str(options["mode"]), modes)
+    try:
+        torch.compile(lambda: None, **compile_arguments(options))
+    except Exception as error:
+        raise SetupError(f"torch.compile refuses these options: {str(error).splitlines()[0]}") from error
 
 
 def _options(wanted: dict[str, Any]) -> dict[str, Any]:

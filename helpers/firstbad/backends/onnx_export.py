@@ -58,6 +58,7 @@ class ExportedToOnnxRuntime(TorchBackend):
     packages = ("torch", "onnx", "onnxscript", "onnxruntime")
     last_stage = "optimiser"
     flattens = True
+    drops_constants = True
     stateless = True
 
     session: OnnxRuntime | None = OnnxRuntime()  # None is ONNX's own reference implementation

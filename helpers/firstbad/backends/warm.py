@@ -22,13 +22,10 @@ class TorchBackend(Backend):
     def warm_up(self) -> None:
         import torch
 
-        from firstbad.torch_compat import forget_compile_threads, no_cached_graphs
+        from firstbad.torch_compat import forget_compile_threads, new_graph_caches
 
         forget_compile_threads()
         model, args = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SiLU()).eval(), (torch.ones(4, 4),)
-        with (
-            contextlib.suppress(Exception),
-            no_cached_graphs(),
-            torch.no_grad(),
-        ):  # the first trial reports it
+        # The first trial reports any failure.
+        with contextlib.suppress(Exception), new_graph_caches(), torch.no_grad():
             self.build(model, args=args)(*args)

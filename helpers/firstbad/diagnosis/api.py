@@ -45,7 +45,9 @@ def diagnose(
     backend: "inductor" (the default), "export", "onnxruntime", "tensorrt", "torch-tensorrt", "decode",
         "eager", or your own callable. That takes (model), (model, args) or (model, args, kwargs), and
         returns what to call instead.
-    options: the builder's settings for "tensorrt", and those of `compile` for "torch-tensorrt".
+    options: for torch.compile, its `backend`, `mode`, `dynamic` and `fullgraph` and any of Inductor's own.
+        They add to those of a model that is already compiled. For "tensorrt", the builder's settings,
+        and for "torch-tensorrt", those of its `compile`.
     dtype: cast the model and its inputs first. "eager" judges that cast against the original.
     steps, cache, loop: for "decode". `cache` is "static" or "dynamic". `loop(model, *args, **kwargs)` is
         your own decoding loop.
@@ -80,7 +82,9 @@ def diagnose(
                 backend, is_onnx(model), steps=steps, cache=cache, loop=loop, options=options or None
             )
             chosen = chosen.in_dtype(dtype)
-            request = Request(model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch)
+            request = Request(
+                model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch, bool(backend)
+            )
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)
             result = isolated(lambda tell: work_out(request, tell, verdict_only), listen)

@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from firstbad.diagnosis.pasting import pasted
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.verdict import row, untouched, verdict_of
@@ -20,7 +22,7 @@ from firstbad.locate.repro import write_repro
 from firstbad.locate.search import Fault, Search
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
-from firstbad.records import Culprit
+from firstbad.records import BUG_SHOWED, Culprit
 
 MOST_OPS = 12
 LACKS = {
@@ -32,7 +34,13 @@ LACKS = {
 def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]:
     """Yields the diagnosis each time that it has grown."""
     lab.say("building the model")
-    verdict, notes = untouched(lab, model), []
+    notes: list[str] = []
+    if request.is_file:
+        verdict = untouched(lab, model)
+    else:
+        from firstbad.diagnosis.as_compiled import judge_as_compiled
+
+        verdict = judge_as_compiled(lab, model)
     if verdict.outcome == "skipped" and not request.is_file and (rest := lab.backend.without_the_engine()):
         lab.say("judging the export by itself")
         if (export := lab.trial(lambda: model, rest, full=True)).outcome == "wrong":
@@ -47,7 +55,7 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
     subject = f"On {lab.backend.title}, the file" if request.reference else lab.backend.title
     found = verdict_of(request, model, lab, verdict, subject)
     yield (found := replace(found, notes=[*found.notes, *notes]))
-    if verdict.outcome in ("clean", "skipped"):
+    if verdict.outcome not in BUG_SHOWED:
         return
     if request.causes and (whole := request.causes.outside_the_operations(lab, model, verdict, found)):
         yield whole
@@ -103,7 +111,8 @@ def _explain(
     yield found
     main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
     results = lab.meanwhile(
-        lambda: write_repro(bench, main), lambda: work_around(bench, model, faults, found.stage)
+        lambda: write_repro(bench, main),
+        lambda: work_around(bench, model, faults, found.stage, partial(pasted, model)),
     )
     for (name, lack), result in zip(LACKS.items(), results, strict=True):
         if isinstance(result, Died):

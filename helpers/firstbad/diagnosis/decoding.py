@@ -1,8 +1,9 @@
 """`--backend decode`: try each cache, then write a repro and find a way round."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -29,6 +30,14 @@ from firstbad.torch_graphs.problem import Call
 MOVED = "A row ended in padding, so the padding was moved to the left. Decode with padding_side='left'."
 
 
+@dataclass(frozen=True)
+class _Pasted(Generate):
+    """The loop, set up by the very text that the user is given."""
+
+    def setting(self, model: Any) -> str:
+        return f"{super().setting(model)}\ncompiled = model.generate"
+
+
 def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagnosis]:
     backend, module = lab.backend, model.model
     assert isinstance(backend, Decode)
@@ -52,7 +61,10 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
     subject = f"Decoding {' and '.join(dict.fromkeys(_how(each) for each, *_ in tried))}"
     found = verdict_of(request, model, lab, replace(result.trial, call=0), subject)
     culprits = [result.culprit] if result.culprit else []
-    found = replace(found, culprits=culprits, rows=result.rows, notes=[*notes, *filter(None, [result.note])])
+    covered = found.notes[-1:] if found.outcome == "clean" else []  # the rest is about a plain forward pass
+    found = replace(
+        found, culprits=culprits, rows=result.rows, notes=[*notes, *filter(None, [result.note]), *covered]
+    )
     yield found
     if found.outcome == "clean" or request.locate_only or not can_generate(module):
         return
@@ -85,9 +97,13 @@ def _with_a_workaround(
     found: Diagnosis, lab: Lab, model: torch.nn.Module, loop: Loop, call: Call
 ) -> Diagnosis:
     steps = getattr(loop, "steps", None) or 1 + max((each["step"] for each in found.rows), default=0)
-    for other in (Generate(cache, steps) for cache in (*CACHES, None)):
-        if other != loop and (proof := _attempt(lab, other, model, call).trial).outcome == "clean":
-            text = f"{other.setting(model)}\noutput = model.generate(**inputs)"
+    for cache in (*CACHES, None):
+        other = _Pasted(cache, steps)
+        if (
+            Generate(cache, steps) != loop
+            and (proof := _attempt(lab, other, model, call).trial).outcome == "clean"
+        ):
+            text = other.setting(model)
             return replace(
                 found, workaround=Workaround(text, True, f"Use generate {_how(other)}.", proof.error)
             )

@@ -8,11 +8,13 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from firstbad.diagnosis.pasting import pasted
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.lab import Lab
@@ -31,8 +33,8 @@ def tensors_in(value):
     if isinstance(value, torch.Tensor):
         return [value]
     if not isinstance(value, (dict, list, tuple)):
-        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-        value = [*slots, *getattr(value, "__dict__", {}).values()]
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        value = [*(getattr(value, name, None) for name in slots), *getattr(value, "__dict__", {}).values()]
     parts = value.values() if isinstance(value, dict) else value
     return [tensor for part in parts for tensor in tensors_in(part)]
 
@@ -52,7 +54,7 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
     path, kind = refused[0]
     lab.say(f"building the model without its {kind}")
     for sentence, code in _mends(model.model):
-        proof = lab.trial(lambda code=code: _mended(model, code), full=True)  # type: ignore[misc]
+        proof = lab.trial(partial(_mended, model, code), full=True)
         if proof.outcome == "other" or (proof.failure and proof.failure.is_like(failure)):
             continue
         detail = f"output{path} is of the class {kind}, which cannot be traced"
@@ -61,7 +63,11 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
         if proof.outcome in BUG_SHOWED:
             more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
             return replace(found, notes=[*found.notes, more])
-        text = f"{code}\n\n{lab.backend.recipe(model.is_dynamic)}"
+        mended = pasted(model, lab.backend, first=code)
+        proof = lab.trial(partial(_mended, model, code), mended, full=True)
+        if proof.outcome not in ("clean", "skipped"):
+            return replace(found, notes=[*found.notes, f"{sentence} No code for that was proven."])
+        text = mended.recipe(model.is_dynamic)
         return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
     return None
 
@@ -83,7 +89,7 @@ def _mends(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
 def _mended(model: TorchModel, code: str) -> TorchModel:
     module = model.model if can_fork() else copy.deepcopy(model.model)
     exec(code, {"model": module})
-    return TorchModel(module, model.calls, stateless=model.stateless)
+    return model.with_module(module)
 
 
 def _return_line(model: Any) -> tuple[str | None, str]:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from firstbad.backends.eager import Eager
 from firstbad.checks.precision import Follower, Operation, Trace, record_original
 from firstbad.checks.result import culprit_at
+from firstbad.diagnosis.pasting import pasted
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.verdict import row, untouched, verdict_of
@@ -17,7 +18,7 @@ from firstbad.locate.repro import write_repro
 from firstbad.locate.search import Fault
 from firstbad.locate.shrink import shrink
 from firstbad.locate.trial import Trial
-from firstbad.records import Culprit, Repro, Workaround
+from firstbad.records import BUG_SHOWED, Culprit, Repro, Workaround
 from firstbad.torch_graphs.model import TorchModel
 
 STYLES = [{}, {"results_stay_wide": True}]
@@ -32,7 +33,7 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
     assert isinstance(backend, Eager)
     title = f"In {backend.dtype}, the model"
     lab.say(f"running the model in {backend.dtype}")
-    if (verdict := untouched(lab, model)).outcome == "clean":
+    if (verdict := untouched(lab, model)).outcome not in BUG_SHOWED:
         yield verdict_of(request, model, lab, verdict, title)
         return
     model.check_repeats()
@@ -46,9 +47,9 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
 
     trace = follow(backend)
     if excuse := _excuse(trace, backend):
-        found = verdict_of(request, model, lab, verdict, title)
+        found = verdict_of(request, model, lab, replace(verdict, outcome="clean"), title)
         summary = f"{title} agrees with the original, but for {excuse}: {verdict.detail}."
-        yield replace(found, outcome="clean", summary=summary, rows=[])
+        yield replace(found, summary=summary, rows=[])
         return
     found = verdict_of(request, model, lab, verdict, title)
     found = replace(found, culprits=[_culprit(trace, verdict)], rows=_rows(trace, verdict) or found.rows)
@@ -72,15 +73,19 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
         for search in (partial(_by_following, follow, mends), partial(_from_the_top, model, mends))
         for style in styles
     )
-    if mended := next(filter(None, variants), None):
-        proof = lab.trial(lambda: model, mended, full=True)
-        proof = proof if proof.outcome == "clean" else follow(mended).trial  # a near tie
-        yield replace(
-            found, workaround=Workaround(mended.recipe(False), True, _sentence(mended), proof.error)
-        )
-    else:
-        advice = "No set of modules mends it. Compute the guilty lines in float32."
-        yield replace(found, notes=[*found.notes, advice])
+    for mended in filter(None, variants):
+        code = pasted(model, mended)
+        proof = lab.trial(lambda: model, code, full=True)
+        # The proof is held to the same rule as the verdict, which lets a near tie fall either way.
+        if proof.outcome == "wrong" and follow(mended).near_ties:
+            proof = follow(mended).trial
+        if proof.outcome == "clean":
+            yield replace(
+                found, workaround=Workaround(code.recipe(False), True, _sentence(mended), proof.error)
+            )
+            return
+    advice = "No set of modules mends it. Compute the guilty lines in float32."
+    yield replace(found, notes=[*found.notes, advice])
 
 
 def _excuse(trace: Trace, backend: Eager) -> str:

@@ -30,6 +30,7 @@ class Request:
     inputs: str | Path | None
     locate_only: bool
     scratch: str  # removed by the caller, whatever becomes of the processes that write there
+    backend_is_named: bool = True  # false if it is the default
 
     @property
     def is_named(self) -> bool:
@@ -84,9 +85,12 @@ class Request:
         import torch._dynamo  # every trial needs it, so import it once
         import torch._inductor.codecache  # now, or it keeps its compiled headers in the scratch folder
 
+        from firstbad.diagnosis.resizing import add_another_size
+        from firstbad.models.compiled import Uncompiled
         from firstbad.torch_graphs.model import TorchModel, mark_varying
         from firstbad.torch_graphs.problem import cast
 
+        torch._inductor.codecache.cache_dir()  # and its kernels too
         if self.reference:
             raise SetupError(
                 "A torch model is judged against itself in eager. --reference is for .onnx files."
@@ -96,7 +100,8 @@ class Request:
             inputs = beside(model, inputs, read_inputs(existing(self.inputs), as_torch=True))
         elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
             inputs = self.args
-        module, calls = as_module(model), mark_varying(as_calls(inputs, self.kwargs))
+        plain = Uncompiled(model)
+        module, calls = as_module(plain.model), mark_varying(as_calls(inputs, self.kwargs))
         if self.dtype and not self.backend.sets_dtype:
             module, calls = cast(
                 module if can_fork() else copy.deepcopy(module), calls, getattr(torch, self.dtype)
@@ -105,4 +110,8 @@ class Request:
             from firstbad.decoding.loops import with_a_start_token
 
             calls = [with_a_start_token(module, call) for call in calls]
-        return TorchModel(module, calls, stateless=self.backend.stateless)
+        loaded = TorchModel(module, calls, stateless=self.backend.stateless)
+        loaded.compiled_with, loaded.uncompiling = plain.settings, plain.code
+        if self.backend.method == "compiled":
+            add_another_size(loaded)
+        return loaded

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from firstbad.diagnosis.coverage import coverage
 from firstbad.diagnosis.digits import notes_on_digits
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
@@ -19,16 +20,14 @@ SAYS = {
     "clean": "agrees with the reference",
     "wrong": "gives a wrong result",
     "crash": "crashes",
+    "other": "could not be judged, since another failure came first",
     "skipped": "did not run",
 }
 
 
 def untouched(lab: Lab, model: Model) -> Trial:
     def work() -> Trial:
-        trial = judge(model, lab.backend)
-        if trial.outcome == "clean":
-            lab.backend.check_ran()
-        return replace(trial, remarks=tuple(model.remarks))
+        return replace(judge(model, lab.backend), remarks=tuple(model.remarks))
 
     (result,) = lab.attempt([work], full=True)
     return death(result) if isinstance(result, Died) else result
@@ -37,25 +36,28 @@ def untouched(lab: Lab, model: Model) -> Trial:
 def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject: str) -> Diagnosis:
     which = f" on call {verdict.call + 1}" if verdict.call and verdict.outcome != "clean" else ""
     whole = Reading(verdict.excess if verdict.comparison else None)
+    covered = [coverage(request, model, lab.backend, verdict)] if verdict.outcome == "clean" else []
+    was_judged = verdict.outcome not in ("skipped", "other")
     return Diagnosis(
         verdict.outcome,
         f"{subject} {SAYS[verdict.outcome]}{which}: {verdict.detail.rstrip('.!')}.",
         model=request.label,
         backend=lab.backend.name,
-        settings=_settings(lab.backend),
+        settings=_settings(request, lab.backend),
         detail=verdict.detail,
         error=verdict.error,
         rounding=verdict.comparison.rounding if verdict.comparison else None,
-        rows=[row(None, "the whole model", None, whole, verdict.outcome)] * (verdict.outcome != "skipped"),
+        rows=[row(None, "the whole model", None, whole, verdict.outcome)] if was_judged else [],
         versions=imported_versions(),
-        notes=[*model.notes(), *verdict.remarks, *notes_on_digits(request, model, verdict)],
+        notes=[*model.notes(), *verdict.remarks, *notes_on_digits(request, model, verdict), *covered],
     )
 
 
-def _settings(backend: Backend) -> dict[str, Any]:
+def _settings(request: Request, backend: Backend) -> dict[str, Any]:
     """Those that are plain data. A setting such as a set of torch's dtypes is in repro.py alone."""
-    given = {name: getattr(backend, name, None) for name in ("dtype", "steps", "cache")}
-    options = getattr(backend, "options", {})
+    given = {name: getattr(backend, name, None) for name in ("steps", "cache")}
+    given["dtype"] = request.dtype
+    options = {} if backend.name == "custom" else getattr(backend, "options", {})  # its recipe holds them
     given["options"] = {name: x for name, x in options.items() if isinstance(x, int | float | str)}
     return {name: value for name, value in given.items() if value}
 

@@ -33,9 +33,15 @@ class Backend:
     method: ClassVar[str] = "compiled"  # the file in firstbad.diagnosis that investigates it
     last_stage: ClassVar[str | None] = None
     flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
+    drops_constants: ClassVar[bool] = False  # its format has no place for an output that is no tensor
     stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
     traces_as: ClassVar[tuple[str, ...]] = ()  # what torch.compiler tells a model: "compiling", "exporting"
     sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        """Then the inputs do not get the marks that make a dimension dynamic."""
+        return False
 
     def recipe(self, dynamic: bool) -> str:
         """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`.
@@ -76,9 +82,6 @@ class Backend:
 
     def warm_up(self) -> None:
         """Pay once for the imports and set-up that every forked trial would otherwise pay for."""
-
-    def check_ran(self) -> None:
-        """Raise SetupError if the last build left the model as it was, which would pass for `clean`."""
 
     def stages(self) -> Sequence[tuple[str, "Backend"]]:
         """Variants that stop after each stage but the last. The first to show the bug names its stage."""

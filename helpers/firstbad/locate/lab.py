@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -50,10 +51,11 @@ class Lab:
     say: Callable[[str], None]
     builds: int = 0
     full_builds: int = 0
+    settings: ExitStack = field(default_factory=ExitStack)  # hold for every build from now on
 
     def attempt[T](self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
         self.builds += len(works)
-        self.full_builds += len(works) * full
+        self.full_builds += len(works) if full else 0
         if self.builds > len(works):
             return side_by_side(works)
         # The first build shares the compiler's set-up with the warm-up, through the caches on disk.

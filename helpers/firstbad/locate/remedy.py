@@ -1,6 +1,6 @@
 """Once the faults are known: the stage at which they enter, and a workaround."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from firstbad.locate.backend import Backend, Suspects
 from firstbad.locate.graph import Model, module_of
@@ -28,8 +28,17 @@ def stage_of(bench: Bench, model: Model, fault: Fault) -> str | None:
     return " or ".join([*undecided, lab.backend.last_stage]) if lab.backend.last_stage else None
 
 
-def work_around(bench: Bench, model: Model, faults: Sequence[Fault], stage: str | None) -> Workaround | None:
-    """The first of the backend's suggestions that makes the whole model `clean`."""
+def work_around(
+    bench: Bench,
+    model: Model,
+    faults: Sequence[Fault],
+    stage: str | None,
+    pasted: Callable[[Backend], Backend],
+) -> Workaround | None:
+    """The first of the backend's suggestions that makes the whole model `clean`.
+
+    `pasted` turns a suggestion into the very text that the user is given.
+    """
     lab = bench.lab
     kinds = {tuple(node.op for node in fault.nodes): fault for fault in faults if fault.module is None}
     small = [bench.maker(fault.shown_by) for fault in kinds.values()]
@@ -53,15 +62,14 @@ def work_around(bench: Bench, model: Model, faults: Sequence[Fault], stage: str 
         range(MOST_FULL_PROOFS), lab.backend.workarounds(suspects), strict=False
     ):
         lab.say("proving a workaround on the whole model")
-        proof = lab.trial(lambda: model, variant, full=True)
+        code = pasted(variant)
+        proof = lab.trial(lambda: model, code, full=True)
         if (
             proof.outcome == "clean"
             or proof.outcome == "skipped"
             and _is_sound_so_far(lab, model, variant, faults)
         ):
-            return Workaround(
-                variant.recipe(model.is_dynamic), proof.outcome == "clean", sentence, proof.error
-            )
+            return Workaround(code.recipe(model.is_dynamic), proof.outcome == "clean", sentence, proof.error)
     return None
 
 

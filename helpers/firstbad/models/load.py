@@ -106,13 +106,15 @@ def _load_program(path: Path) -> tuple[Any, Any]:
 def as_module(model: Any) -> "torch.nn.Module":
     import torch
 
+    from firstbad.models.compiled import Uncompiled
+
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
-    if isinstance(model, torch.nn.Module):
-        return vars(model)["_modules"].get("_orig_mod", model)  # or the reference would be compiled too
     if not callable(model):
         raise SetupError(f"A {type(model).__name__} is not a model. Give a torch.nn.Module or a function.")
-    function = getattr(model, "_torchdynamo_orig_callable", model)
+    function = Uncompiled(model).model  # or the reference would be compiled too
+    if isinstance(function, torch.nn.Module):
+        return function
 
     class Function(torch.nn.Module):
         def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -16,12 +16,12 @@ from firstbad.errors import SetupError
 from firstbad.locate.backend import Backend
 from firstbad.locate.failure import Failure
 from firstbad.locate.graph import Graph, Problem
-from firstbad.locate.leaves import leaves
+from firstbad.locate.leaves import Nothing, Opaque, leaves
 from firstbad.locate.sources import shorten, user_line
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
-from firstbad.torch_compat import mark_dynamic, no_cached_graphs
+from firstbad.torch_compat import mark_dynamic, new_graph_caches
 from firstbad.torch_graphs.graph import TapeGraph
-from firstbad.torch_graphs.problem import INPUT, Call, TorchProblem
+from firstbad.torch_graphs.problem import INPUT, MOST_NAMED, Call, TorchProblem
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import fresh, frozen, restoring
 from firstbad.torch_graphs.tape import is_loaded_program
@@ -37,7 +37,19 @@ class Visit:
     output: Any = None
 
 
+@dataclass(frozen=True)
+class Resized:
+    """The dynamic dimensions that the user's own calls never vary."""
+
+    dims: str
+    call: int | None  # the call that was added to vary them, if the model takes one
+
+
 class TorchModel(TorchProblem):
+    compiled_with: Mapping[str, Mapping[str, Any]] = {}  # the settings of each module that came compiled
+    uncompiling: Sequence[str] = ()  # the code that turns the user's object into `model`
+    resized: Resized | None = None
+
     def check_reference(self) -> None:
         """Raise SetupError for a model that no backend could be judged on."""
         generators = _generators()
@@ -51,17 +63,36 @@ class TorchModel(TorchProblem):
             raise SetupError(
                 f"The model fails in eager{at}, with {str(failure).rstrip('.')}. {advice}"
             ) from error
-        if not self._changed and all(name.startswith(INPUT) for name in expected[0].eager):
+        outputs = [
+            leaf for each in expected for name, leaf in each.eager.items() if not name.startswith(INPUT)
+        ]
+        if not self._changed and all(isinstance(leaf, Nothing | Opaque) for leaf in outputs):
             raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
         if generators != _generators():
             self.check_repeats()
-        if self._changed and not self.stateless and len(self.calls) == 1:
-            # A backend can keep its state out of sight, but the next call shows it.
-            self.calls, self._expected, once = self.calls * 2, None, (self.calls, expected)
-            try:
-                self.expected()
-            except Exception:
-                self.calls, self._expected = once  # such as a cache that is now full
+        # A backend can keep its state out of sight, or freeze it, but the next call shows that.
+        if self._python_writes or (self._changed and not self.stateless):
+            self._call_in_turn(2)
+        if len(self.calls) - 1 in self._python_writes:
+            self._call_in_turn(3)  # Dynamo takes a number for a variable only once it has changed
+
+    def _call_in_turn(self, count: int) -> None:
+        """Have at least that many calls, each of which finds the state that the last one left."""
+        if len(self.calls) >= count and not self.starts_afresh:
+            return
+        before = self.calls, self._expected, self.starts_afresh
+        self.calls = self.calls + self.calls[:1] * (count - len(self.calls))
+        self._expected, self.starts_afresh = None, False
+        try:
+            self.expected()
+        except Exception:
+            self.calls, self._expected, self.starts_afresh = before  # such as a cache that is now full
+
+    def with_module(self, module: torch.nn.Module) -> "TorchModel":
+        """The same calls, on a model that has been changed."""
+        changed = copy.copy(self)
+        changed.model, changed._expected = module, None
+        return changed
 
     def check_repeats(self) -> None:
         for expected, again in zip(self.expected(), self.run_eager(Shadow()), strict=True):
@@ -73,10 +104,17 @@ class TorchModel(TorchProblem):
                 )
 
     def notes(self) -> list[str]:
-        if self.stateless and self._changed:
+        notes = []
+        if self.starts_afresh and self._changed:
             state = ", ".join(sorted(self._changed)[:3])
-            return [f"The model writes to its state ({state}). The export has none, so only outputs count."]
-        return []
+            notes.append(
+                f"The model writes to its state ({state}). The export has none, so only outputs count."
+            )
+        if self._python_writes and len(self.calls) > 1:
+            notes.append("The model keeps state in Python, so it is called more than once on the same build.")
+        if unread := self.unread():
+            notes.append(f"Not compared, since they cannot be read: {', '.join(unread[:MOST_NAMED])}.")
+        return notes
 
     def graph(self, call: int, backend: Backend) -> Graph:
         return TapeGraph(self, call, backend.traces_as)
@@ -101,14 +139,18 @@ class TorchModel(TorchProblem):
             return lambda: self
         calls = [next((v.call for v in visits if v.name == module), None) for visits in self._visits]
         inner = self.model.get_submodule(module)
-        return lambda: TorchProblem(
-            inner, mark_varying([call for call in calls if call]), stateless=self.stateless
-        )
+
+        def make() -> Problem:
+            part = TorchProblem(inner, mark_varying(list(filter(None, calls))), stateless=self.stateless)
+            part.starts_afresh = self.starts_afresh
+            return part
+
+        return make
 
     def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
         try:
             untouched = copy.deepcopy(self.model)  # the backend may change the model that it is given
-            with no_cached_graphs(), torch.no_grad():
+            with new_graph_caches(), torch.no_grad():
                 model, compiled = self.build(backend)
                 with _visiting(compiled if isinstance(compiled, torch.nn.Module) else model) as visits:
                     for call in map(fresh, self.calls):

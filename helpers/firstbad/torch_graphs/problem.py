@@ -1,6 +1,7 @@
 """A torch model with its calls: what eager gives, and what a backend gives."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +11,22 @@ import torch
 from firstbad.locate.backend import Backend
 from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.isolate import can_fork
-from firstbad.locate.leaves import is_array, leaves
-from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, no_cached_graphs
+from firstbad.locate.leaves import Nothing, Opaque, is_array, leaves
+from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, new_graph_caches, unmark
 from firstbad.torch_graphs.reference import expect, expect_of_a_piece
 from firstbad.torch_graphs.shadow import Shadow
-from firstbad.torch_graphs.state import fresh, frozen, restoring, state_of, tensors_in
+from firstbad.torch_graphs.state import (
+    fresh,
+    frozen,
+    python_state_of,
+    restoring,
+    state_of,
+    tensors_in,
+    watch_for_writes,
+)
 
 STATE, INPUT = f"{AFTER_THE_CALL}model.", AFTER_THE_CALL
+MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -41,9 +51,11 @@ class TorchProblem:
         If `stateless`, each call starts afresh and side effects pass.
         """
         self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
+        self.starts_afresh = stateless
         self.remarks: list[str] = []
         self._expected: list[Expected] | None = None
         self._changed: set[str] = set()  # the state that eager writes to
+        self._python_writes: set[int] = set()  # the calls in which it changes a counter, a list or the like
 
     def expected(self) -> list[Expected]:
         if self._expected is None:
@@ -51,10 +63,10 @@ class TorchProblem:
         return self._expected
 
     def run_eager(self, shadow: Shadow) -> Iterator[Leaves]:
-        for calls in [[call] for call in self.calls] if self.stateless else [self.calls]:
+        for calls in [[call] for call in self.calls] if self.starts_afresh else [self.calls]:
             with restoring(self.model) as shadow.before_write, torch.no_grad():
-                for call in map(fresh, calls):
-                    before = state_of(self.model)
+                for number, call in enumerate(map(fresh, calls)):
+                    before, in_python = state_of(self.model), python_state_of(self.model)
                     with shadow:
                         output = self.model(*call.args, **call.kwargs)
                     state = state_of(self.model)
@@ -63,30 +75,61 @@ class TorchProblem:
                         for name, tensor in state.items()
                         if before.get(name) is not tensor or shadow.wrote_to(tensor)
                     }
+                    if python_state_of(self.model) != in_python:
+                        self._python_writes.add(number)
                     yield self.leaves_of(output, call, state)
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
-        loud = torch._dynamo.config.patch(
-            suppress_errors=False
-        )  # or a crash would fall back to eager, and pass
-        with restoring(self.model), no_cached_graphs(), loud, torch.no_grad():
+        loud = torch._dynamo.config.patch(suppress_errors=False)  # or a crash would fall back to eager
+        with restoring(self.model), new_graph_caches(), loud, torch.no_grad():
+            own = set() if self.stateless else state_of(self.model).keys() - self._changed
             model, compiled = self.build(backend)
             self.remarks = backend.remarks(compiled)
+            # After the build, which may fold or quantise the weights as it likes.
+            written = watch_for_writes({k: x for k, x in _state(model, compiled).items() if k in own})
             for call, wanted in zip(map(fresh, self.calls), expected, strict=True):
+                if backend.compiles_each_shape:
+                    unmark(call.tensors().values())
                 output = compiled(*call.args, **call.kwargs)
-                # A backend may keep the state in a module of its own.
-                state = state_of(model) | (
-                    state_of(compiled) if isinstance(compiled, torch.nn.Module) else {}
-                )
+                state = _state(model, compiled)
                 found = self.leaves_of(output, call, state)
+                found = {k: x for k, x in found.items() if k in wanted.eager or not k.startswith(INPUT)}
                 if backend.flattens:
-                    found = _by_position(found, wanted.eager)
-                yield {
-                    name: frozen(leaf)
-                    for name, leaf in found.items()
-                    if name in wanted.eager or not name.startswith(INPUT)
-                }
+                    found = self._with_eagers_names(output, found, wanted.eager, backend)
+                found |= {f"{AFTER_THE_CALL}a write to model.{x}": "a write" for x in written(state)}
+                yield {name: frozen(leaf) for name, leaf in found.items()}
+
+    def _with_eagers_names(
+        self, output: Any, found: Leaves, eager: Leaves, backend: Backend
+    ) -> dict[str, Any]:
+        """Match a flat list of tensors by position. Any other output must have eager's own names."""
+        effects = {name: leaf for name, leaf in found.items() if name.startswith(INPUT)}
+        outputs = {name: leaf for name, leaf in found.items() if name not in effects}
+        names = [name for name in eager if not name.startswith(INPUT)]
+        if list(map(_words, outputs)) == list(map(_words, names)):  # as with a dict in place of a dataclass
+            return dict(zip(names, outputs.values(), strict=True)) | effects
+        listed = output if type(output) in (list, tuple) else [output]
+        is_flat = all(is_array(x) or isinstance(x, int | float | str | None) for x in listed)
+        if not is_flat or (outputs.keys() < set(names) and not backend.drops_constants):
+            return dict(found)
+        choices = [names, [name for name in names if not isinstance(eager[name], Nothing)]]
+        if backend.drops_constants:
+            choices.append([name for name in names if is_array(eager[name])])
+        kept = next((each for each in choices if len(each) == len(outputs)), None)
+        if kept is None:
+            return dict(found)
+        if dropped := [name for name in names if name not in kept]:
+            remark = f"Not compared, since the build returns no such part: {', '.join(dropped[:MOST_NAMED])}."
+            self.remarks = list(dict.fromkeys([*self.remarks, remark]))
+        return (
+            {name: eager[name] for name in names} | dict(zip(kept, outputs.values(), strict=True)) | effects
+        )
+
+    def unread(self) -> list[str]:
+        """The parts of the output that cannot be compared."""
+        found = (item for each in self.expected() for item in each.eager.items())
+        return list(dict.fromkeys(f"{name} ({leaf})" for name, leaf in found if isinstance(leaf, Opaque)))
 
     def build(self, backend: Backend) -> tuple[torch.nn.Module, Callable[..., Any]]:
         model = self.model if can_fork() else copy.deepcopy(self.model)  # a fork is its own copy
@@ -125,8 +168,9 @@ class TorchProblem:
             found = dict(zip(self.names, found.values(), strict=True))
         if self.stateless:
             return found
-        found |= {STATE + name: state[name] for name in sorted(self._changed) if name in state}
-        return found | {INPUT + name: tensor for name, tensor in call.tensors().items()}
+        effects = {STATE + name: state[name] for name in sorted(self._changed) if name in state}
+        effects |= {INPUT + name: tensor for name, tensor in call.tensors().items()}
+        return found | {path: leaf for name, x in effects.items() for path, leaf in leaves(x, name).items()}
 
 
 def cast(
@@ -142,14 +186,10 @@ def cast(
     return model.to(dtype), list(map(cast_call, calls))
 
 
-def _by_position(found: dict[str, Any], eager: Leaves) -> dict[str, Any]:
-    """Give a flattened output eager's names. An exporter may drop the plain numbers and strings."""
-    effects = {name: leaf for name, leaf in found.items() if name.startswith(INPUT)}
-    outputs = [leaf for name, leaf in found.items() if name not in effects]
-    names = [name for name in eager if not name.startswith(INPUT)]
-    if all(name in found for name in names):
-        return found
-    for kept in (names, [name for name in names if is_array(eager[name])]):
-        if len(kept) == len(outputs):
-            return {name: eager[name] for name in names} | dict(zip(kept, outputs, strict=True)) | effects
-    return found
+def _state(model: torch.nn.Module, compiled: Any) -> dict[str, torch.Tensor]:
+    """A backend may keep the state in a module of its own."""
+    return state_of(model) | (state_of(compiled) if isinstance(compiled, torch.nn.Module) else {})
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\[\].']+", name)

@@ -1,28 +1,31 @@
 """What a call can change: a model's buffers and attributes, and its inputs."""
 
 import copy
-from collections.abc import Callable, Iterator
+import enum
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from firstbad.locate.leaves import leaves
+from firstbad.locate.leaves import children, parts
 
 NOT_STATE = set(vars(torch.nn.Module())) - {"_buffers"}
 
 
 def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
-    return {path: leaf for path, leaf in leaves(value, name).items() if isinstance(leaf, torch.Tensor)}
+    return {path: part for path, part in parts(value, name) if isinstance(part, torch.Tensor)}
 
 
-def fresh[T](value: T) -> T:
+def fresh[T](value: T, shared: Iterable[Any] = ()) -> T:
     """A copy that keeps strides, shared storage and dynamic marks, all of which clone() would lose."""
     with_history = [each for each in tensors_in(value, "").values() if not each.is_leaf]
     detached = {id(each): copy.deepcopy(each.detach()) for each in with_history}
     for each in with_history:
         vars(detached[id(each)]).update(vars(each))
-    return copy.deepcopy(value, detached)
+    return copy.deepcopy(value, detached | {id(each): each for each in shared})
 
 
 def frozen(leaf: Any) -> Any:
@@ -39,22 +42,75 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return state
 
 
+def python_state_of(model: torch.nn.Module) -> dict[str, Any]:
+    """The counters, flags and containers in the model's attributes. Of a tensor, only that it is there."""
+    plain = numbers.Number | str | bytes | enum.Enum
+    return {
+        path: part if isinstance(part, plain) else type(part)
+        for name, module in model.named_modules()
+        for path, part in parts(_attributes(module), name)
+    }
+
+
+def watch_for_writes(state: dict[str, torch.Tensor]) -> Callable[[dict[str, torch.Tensor]], list[str]]:
+    """Returns a function that names the tensors that differ in a later state."""
+
+    def summary(tensor: torch.Tensor) -> torch.Tensor:
+        """Parameters are too large to copy."""
+        is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.element_size() > 1
+        return tensor.detach().sum(-1) if is_weight else tensor.detach().clone()
+
+    plain = (torch.Tensor, torch.nn.Parameter)
+    before = {name: summary(x) for name, x in state.items() if type(x) in plain and x.layout == torch.strided}
+    return lambda later: [x for x in before if x in later and not same(before[x], summary(later[x]))]
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in NOT_STATE}
+
+
+def _containers(model: torch.nn.Module) -> Iterator[Any]:
+    """The lists, dicts, sets and deques that the model holds at any depth, and its objects' own dicts."""
+    pending = [value for module in model.modules() for value in _attributes(module).values()]
+    seen: dict[int, Any] = {}
+    while pending:
+        if id(value := pending.pop()) in seen or isinstance(value, torch.nn.Module):
+            continue
+        seen[id(value)], inner = value, children(value)
+        pending += [child for _, child in inner]
+        if isinstance(value, list | dict | set | deque):
+            yield value
+        elif inner and hasattr(value, "__dict__"):
+            yield vars(value)
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    if list(map(id, _contents(container))) == list(map(id, contents)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        half = len(contents) // 2
+        container.update(dict(zip(contents[:half], contents[half:], strict=True)))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
 @contextmanager
 def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
     """Put the model back as it was. Yields a function to call before any tensor is written to.
 
     Parameters are too large to copy on the chance that the model writes to them.
     """
-    attributes = [
-        (module, name, value, copy.copy(value) if type(value) in (list, dict) or name == "_buffers" else None)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if name not in NOT_STATE
-    ]
-    names = {module: set(vars(module)) for module in model.modules()}
-    held = [
-        (module._buffers, {k: v for k, v in vars(module).items() if k not in NOT_STATE}) for module in names
-    ]
+    attributes = {module: _attributes(module) for module in model.modules()}
+    containers = [(each, _contents(each)) for each in _containers(model)]
+    containers += [(module._parameters, _contents(module._parameters)) for module in attributes]
+    weights = [(each, each.data) for each in model.parameters() if type(each) is torch.nn.Parameter]
+    held = list(attributes.values())
+    hooks = [(each, set(each)) for x in attributes for each in (x._forward_pre_hooks, x._forward_hooks)]
     saved = {
         id(each): (each, each.detach().clone())
         for each in tensors_in(held, "").values()
@@ -75,14 +131,19 @@ def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
     try:
         yield before_write
     finally:
-        for module, known in names.items():
-            for name in set(vars(module)) - known:
+        for module, known in attributes.items():
+            for name in _attributes(module).keys() - known.keys():
                 del vars(module)[name]
-        for module, name, value, contents in attributes:
-            vars(module)[name] = value
-            if contents is not None:
-                value.clear()
-                (value.extend if isinstance(value, list) else value.update)(contents)
+            vars(module).update(known)
+        # transformers adds hooks in its first call, and would add them again once its flag is put back.
+        for table, keys in hooks:
+            for key in table.keys() - keys:
+                del table[key]
+        for container, contents in containers:
+            _refill(container, contents)
+        for parameter, data in weights:
+            if (parameter.dtype, parameter.device) != (data.dtype, data.device):
+                parameter.data = data  # a build has cast or moved the model
         for tensor, before in saved.values():
             if tensor.shape != before.shape:
                 tensor.data = before

@@ -1,0 +1,84 @@
+"""The verdict on a torch model. Code that Dynamo left in eager agrees with eager, which proves nothing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from firstbad.backends.precompiled import CompiledParts
+from firstbad.errors import SetupError
+from firstbad.locate.backend import Backend
+from firstbad.locate.expected import Expected, Leaves
+from firstbad.locate.isolate import Died
+from firstbad.locate.lab import Lab, death, judge
+from firstbad.locate.trial import Trial
+from firstbad.records import BUG_SHOWED
+from firstbad.torch_compat import DynamoUse, recompile_limit, watching_dynamo
+from firstbad.torch_graphs.model import TorchModel
+
+MOST_RECOMPILES = 4096
+NOTHING_COMPILED = (
+    "torch.compile compiled nothing, so there is nothing to judge. "
+    "Check TORCHDYNAMO_DISABLE, torch.compiler.disable and torch.compiler.set_stance."
+)
+PAST_THE_LIMIT = "These calls pass Dynamo's limit on recompiling, and your program runs the rest in eager."
+
+
+class Watched:
+    """The model, with a record of what Dynamo did in its last run."""
+
+    def __init__(self, model: TorchModel) -> None:
+        self.model, self.use = model, DynamoUse()
+        self.remarks: list[str] = []
+
+    def expected(self) -> list[Expected]:
+        return self.model.expected()
+
+    def run(self, backend: Backend) -> Iterator[Leaves]:
+        counts = [0]
+        with watching_dynamo() as self.use:
+            for found in self.model.run(backend):
+                counts.append(self.use.graphs_run)
+                yield found
+        in_eager = [str(call) for call in range(1, len(counts)) if counts[call] == counts[call - 1]]
+        if in_eager and self.use.asked and "exporting" not in backend.traces_as:
+            self.remarks = [f"No compiled code ran in call {', '.join(in_eager)}."]
+
+
+def judge_as_compiled(lab: Lab, model: Any) -> Trial:
+    verdict, use = _build(lab, model)
+    if verdict.outcome == "clean" and use.hit_the_limit:
+        lab.say("building the model with no limit on recompiling")
+        lab.settings.enter_context(recompile_limit(MOST_RECOMPILES))
+        verdict, use = _build(lab, model)
+        if verdict.outcome == "clean" and use.hit_the_limit:
+            raise SetupError(
+                f"{PAST_THE_LIMIT} Raise the `recompile_limit` of torch.compile, or give fewer calls."
+            )
+        lifted = f"{PAST_THE_LIMIT} The limit was lifted here, so that every call is compiled."
+        verdict = replace(verdict, remarks=(*verdict.remarks, lifted))
+    if verdict.outcome == "clean" and use.asked and not use.graphs_run:
+        raise SetupError(NOTHING_COMPILED)
+    if isinstance(lab.backend, CompiledParts) and verdict.outcome in BUG_SHOWED:
+        lab.backend = lab.backend.whole  # a piece of the model has none of those modules
+    return replace(verdict, remarks=(*verdict.remarks, *_of_sizes(model, verdict)))
+
+
+def _build(lab: Lab, model: TorchModel) -> tuple[Trial, DynamoUse]:
+    def work() -> tuple[Trial, DynamoUse]:
+        trial = judge(watched := Watched(model), lab.backend)
+        return replace(trial, remarks=(*model.remarks, *watched.remarks)), watched.use
+
+    (result,) = lab.attempt([work], full=True)
+    return (death(result), DynamoUse()) if isinstance(result, Died) else result
+
+
+def _of_sizes(model: TorchModel, verdict: Trial) -> list[str]:
+    if not (resized := model.resized):
+        return []
+    if resized.call is None:
+        return [f"No other size of {resized.dims} was tried: the model takes none of those nearby."]
+    notes = [f"Call {resized.call + 1} was added to try another size of {resized.dims}."]
+    if verdict.outcome in BUG_SHOWED and verdict.call == resized.call:
+        cause = "A dimension is fixed or bounded by len(), by int() or by a branch on its size."
+        notes.append(f"The build holds for your size, and not for that one. {cause}")
+    return notes
