@@ -14,6 +14,7 @@ from firstbad.locate.trial import Trial
 from firstbad.report.style import banner
 from firstbad.torch_graphs.reference import expect
 from firstbad.torch_graphs.shadow import Shadow
+from firstbad.torch_graphs.state import fresh
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,16 +28,22 @@ class ShownTrial(Trial):
         return banner(self.outcome, self.detail)
 
 
+def _copies(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A run may write to its inputs. A model among them is not copied, or a later fix would miss it."""
+    return fresh((args, kwargs), shared=filter(callable, [*args, *kwargs.values()]))
+
+
 class Reference:
     """What `trusted(*args, **kwargs)` gives in eager, with the same in float64 to measure rounding by."""
 
     def __init__(self, trusted: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         def run(shadow: Shadow) -> Iterator[Leaves]:
+            args, kwargs = _copies(*self._given)
             with shadow:
                 output = trusted(*args, **kwargs)
             yield leaves(output)
 
-        self._args, self._kwargs = args, kwargs
+        self._given = _copies(args, kwargs)
         (self._expected,) = expect(run)
         if not self._expected.eager:
             raise SetupError("The trusted function returned nothing to compare. Return its tensors.")
@@ -45,9 +52,10 @@ class Reference:
         return self._expected.compare(leaves(output))
 
     def judge(self, candidate: Callable[..., Any], crash: str = "") -> ShownTrial:
-        """Call `candidate` on the same inputs. A failure that the pattern `crash` misses is `other`."""
+        """Call `candidate` on copies of the inputs. A failure that the pattern `crash` misses is `other`."""
+        args, kwargs = _copies(*self._given)
         try:
-            output = candidate(*self._args, **self._kwargs)
+            output = candidate(*args, **kwargs)
         except Exception as error:
             failure = Failure.of(error)
             return ShownTrial("crash" if re.search(crash, str(failure)) else "other", failure=failure)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def record(
     broken: "Trial | Diagnosis",
     fixed: "Trial | Diagnosis | None" = None,
-    broken_again: "Trial | None" = None,
+    broken_again: "Trial | Diagnosis | None" = None,
     *,
     package: str = "torch",
     stands_in_for: str = "",
@@ -27,6 +27,7 @@ def record(
 ) -> None:
     """Record the outcome of `broken`, and whether `fixed` and `broken_again` prove the fix.
 
+    `broken_again` is a run with the fix taken off. Without it, the fix is not verified.
     `broken` may be a diagnosis, whose workaround then stands for the fix.
     `package` is the one under study. `curve` gives the error along `curve_axis`, for the summary.
     `stands_in_for` names the part that was replaced, if one was. The evidence is then `stand-in`.
@@ -36,8 +37,7 @@ def record(
     fixed_error = fixed.error if fixed else None
     verified = None
     if broken.outcome in BUG_SHOWED and fixed is not None:
-        came_back = broken_again is None or broken_again.outcome == broken.outcome
-        verified = fixed.outcome == "clean" and came_back
+        verified = fixed.outcome == "clean" and _came_back(broken, broken_again)
     if isinstance(broken, Diagnosis):
         rounding = broken.rounding
         if broken.workaround and fixed is None:
@@ -64,6 +64,13 @@ def record(
     sentence = f"on {run.release or 'this Python'} ({basis}): {run.detail.rstrip('.!')}. {fix_sentence(run)}"
     shown = {"text/html": banner(run.outcome, sentence), "text/plain": f"{run.outcome} {sentence}"}
     display({VERDICT_MIME: {"format": FORMAT, **run.to_json()}, **shown}, raw=True)
+
+
+def _came_back(broken: "Trial | Diagnosis", again: "Trial | Diagnosis | None") -> bool:
+    if again is None:
+        return isinstance(broken, Diagnosis) and bool(broken.culprits)  # its search showed the bug again
+    first, second = (getattr(each, "failure", None) for each in (broken, again))
+    return again.outcome == broken.outcome and (not (first and second) or second.is_like(first))
 
 
 def _described(package: str, diagnosis: Diagnosis) -> dict[str, str]:
