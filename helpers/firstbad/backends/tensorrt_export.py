@@ -12,6 +12,7 @@ from firstbad.locate.backend import Backend, Suspects
 @dataclass(frozen=True)
 class ExportedToTensorRT(TensorRT):
     flattens = True
+    drops_constants = True
     traces_as = ExportedToOnnxRuntime.traces_as
 
     export: OnnxExport = OnnxExport()

@@ -26,6 +26,7 @@ class TorchTensorRT(Backend):
     last_stage = "engine"
     traces_as = Export.traces_as
     flattens = True
+    drops_constants = True
     stateless = True
 
     options: Mapping[str, Any] = field(default_factory=dict)  # for torch_tensorrt.dynamo.compile

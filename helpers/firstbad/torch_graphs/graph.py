@@ -185,7 +185,7 @@ class TapeGraph:
 
     def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
         program, _ = self.program(nodes, outputs, shared=True)
-        dynamic = {name: self.varying(name) for name in program.inputs}
+        dynamic = {name: [] if backend.compiles_each_shape else self.varying(name) for name in program.inputs}
         writes = any(self.steps[node.index].writes for node in nodes) and not self.stateless
         return repro.drafts(program, self.values(nodes), dynamic, backend, nodes, writes)
 
