@@ -34,10 +34,12 @@ class Merged:
         if not source.exists():
             raise SetupError(f"There is no {source}. Give a report's folder, or executed notebooks.")
         origin = source.resolve().parent.name if source.name == RESULTS else source.resolve().name
-        origin += f" ({len(self.sources) + 1})" * any(run.origin == origin for run in self.runs)
+        if any(run.origin == origin for run in self.runs):
+            origin += f" ({len(self.sources) + 1})"
         runs: list[Run] = []
         files = list(_files_in(source))
-        self.left_out += [f"{source} holds no results.json and no notebook."] * (not files)
+        if not files:
+            self.left_out.append(f"{source} holds no results.json and no notebook.")
         for number, path in enumerate(files):
             prefix = f"{len(self.sources) + 1}.{number}-"
             try:

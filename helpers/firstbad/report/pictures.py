@@ -25,7 +25,7 @@ def plot_grid(runs: Iterable[Run]) -> Plot:
         for name, tiles in rows.items()
         for start in range(0, len(tiles), PER_LINE)
     ]
-    lines, more = lines[:MOST_LINES], " (the first rows)" * (len(lines) > MOST_LINES)
+    lines, more = lines[:MOST_LINES], " (the first rows)" if len(lines) > MOST_LINES else ""
     width = max(4, *(len(line) for _, line in lines))
     figure = Plot(2.0 + 1.65 * width, 0.7 + 0.95 * len(lines))
     axes = figure.subplots()
@@ -112,7 +112,7 @@ def plot_divergence(runs: Sequence[Run]) -> Plot:
         worst[_version(run)] = max(worst.get(_version(run), run), run, key=_severity)
     curves = _spread({name: run.curve for name, run in worst.items() if run.curve})
     figure = Plot(10.5 if curves or len(worst) > 8 else 6.5, 3.9)
-    panels = figure.subplots(1, 1 + bool(curves), squeeze=False)[0]
+    panels = figure.subplots(1, 2 if curves else 1, squeeze=False)[0]
     across: dict[str, dict[str, float | None]] = {
         "as reported": {
             name: run.error for name, run in worst.items() if run.error is not None or run.outcome == "crash"
@@ -121,7 +121,7 @@ def plot_divergence(runs: Sequence[Run]) -> Plot:
     }
     draw_errors(panels[0], across, joined=False)
     package = " or ".join(dict.fromkeys(run.package for run in runs))
-    title = f"The {'worst ' * (len(worst) < len(runs))}error on each release"
+    title = f"The {'worst ' if len(worst) < len(runs) else ''}error on each release"
     label(panels[0], title, f"{package} release", "largest error against float64")
     if len(worst) > 6:
         every = len(worst) // 9 + 1
@@ -167,7 +167,7 @@ def plot_along(runs: Sequence[Run], name: str) -> Plot:
     draw_errors(axes, curves)
     label(
         axes,
-        f"The {'worst ' * (is_crowded and bool(others))}error along {name}",
+        f"The {'worst ' if is_crowded and others else ''}error along {name}",
         name,
         "largest error against float64",
     )

@@ -109,9 +109,9 @@ def _stretches(results: Iterable[tuple[str, str]]) -> str:
         listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
         listed = f"{len(names)} releases from {first} to {names[-1]}" if len(names) > MOST_NAMED else listed
         clauses.append(f"{' or '.join(PHRASES[each] for each in seen)} on {listed}")
-    return "; ".join(clauses[:MOST_NAMED]) + f"; and {len(clauses) - MOST_NAMED} more changes" * (
-        len(clauses) > MOST_NAMED
-    )
+    if len(clauses) > MOST_NAMED:
+        clauses[MOST_NAMED:] = [f"and {len(clauses) - MOST_NAMED} more changes"]
+    return "; ".join(clauses)
 
 
 def fix_words(run: Run) -> str:

@@ -56,6 +56,6 @@ def plot_timeline(found: Mapping[str, Any], runs: Sequence[Run]) -> Plot:
     }
     draw_errors(errors, {"as reported": {x: measured[x] for x in releases if x in measured}}, joined=False)
     errors.get_legend().remove()
-    errors.tick_params(axis="x", labelsize=8, rotation=45 * (len(measured) > 12))
+    errors.tick_params(axis="x", labelsize=8, rotation=45 if len(measured) > 12 else 0)
     label(errors, "The error on each release that was tried", f"{found['package']} release", "largest error")
     return figure
