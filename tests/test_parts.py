@@ -191,9 +191,9 @@ def test_a_small_sum_that_a_narrow_dtype_ruins_is_no_near_tie(offset, outcome):
 
 
 def test_eager_being_more_exact_than_it_need_be_blames_nobody():
-    x = torch.rand(40_000, generator=torch.Generator().manual_seed(0))
-    reference, in_a_loop = Reference(lambda x: x.cumsum(0), x), torch.from_numpy(x.numpy().cumsum())
-    assert not reference.compare(in_a_loop).wrong and reference.compare(in_a_loop * 1.001).wrong
+    for x in (torch.rand(40_000, generator=torch.Generator().manual_seed(0)), torch.full((40_000,), 0.1)):
+        reference, in_a_loop = Reference(lambda x: x.cumsum(0), x), torch.from_numpy(x.numpy().cumsum())
+        assert not reference.compare(in_a_loop).wrong and reference.compare(in_a_loop * 1.01).wrong
 
     x = torch.randn(4, 64, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 100
     reference = Reference(lambda x: F.layer_norm(x, (64,)), x)

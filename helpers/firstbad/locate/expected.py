@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from firstbad.locate import parts, ties
-from firstbad.locate.compare import EPSILON, LIMIT, TINY, Comparison, compare, compare_leaf, held_dtype, worst
+from firstbad.locate.compare import EPSILON, LIMIT, Comparison, compare, compare_leaf, held_dtype, worst
 from firstbad.locate.leaves import as_array
 
 Leaves = Mapping[str, Any]
@@ -107,9 +107,9 @@ class Expected:
         if whole.mismatch or not (values := self._values(name, actual, self.exact[name])):
             return whole
         if whole.wrong:
-            if not parts.is_tiny_rounding(values, self.spread(name, "")):
+            if not parts.is_slight_rounding(values, self.spread(name, "")):
                 return whole
-            whole = replace(whole, excess=1.0, sensitivity=min(whole.sensitivity * whole.excess, TINY))
+            whole = replace(whole, excess=1.0, sensitivity=parts.SLIGHT)
         return parts.lost_digits(whole, values) or parts.worst_part(whole, values, self.spread(name, ""))
 
     def _by_close_calls(self, name: str, actual: Any, plain: Comparison) -> Comparison:

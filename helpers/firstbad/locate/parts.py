@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from firstbad.locate.compare import EPSILON, TINY, Comparison, norms, rough
+from firstbad.locate.compare import EPSILON, Comparison, norms, rough
 from firstbad.locate.leaves import as_array
 
 # How far an operand is shaken, as a share of its size. In half precision that is 16 times its rounding.
@@ -27,6 +27,7 @@ TIMES_EAGERS_ERROR = 16
 OF_A_SLICE = 6 / 16  # the root mean square of many elements is steadier than one element
 SMALLEST_SLICE = 16
 OF_A_WHOLE = 1 / 25  # of the shaking of a wide dtype, which leaves 40 times its rounding
+SLIGHT = 1e-3  # of the values. Only so much can be put down to a less exact way of computing them
 NO_DIGITS = 0.25  # noise of this share of a value leaves nothing to judge it by
 FARTHEST = 0.4  # from eager, as a share of the values. No rounding excuses more
 
@@ -86,10 +87,10 @@ def is_surely_rounding(values: Values) -> bool:
     return bool((abs(values.got - values.want) <= OF_A_SLICE * 2 * SHAKE[values.dtype] * scale).all())
 
 
-def is_tiny_rounding(values: Values, estimates: Iterable[np.ndarray]) -> bool:
+def is_slight_rounding(values: Values, estimates: Iterable[np.ndarray]) -> bool:
     """Eager may be far more exact than it need be, as when it sums in a wider dtype or is float64 itself."""
     errors, sizes = norms(abs(values.got - values.truth).ravel()), norms(abs(values.truth).ravel())
-    if any(error > TINY * size for error, size in zip(errors, sizes, strict=True)):
+    if any(error > SLIGHT * size for error, size in zip(errors, sizes, strict=True)):
         return False
     return any(
         all(error <= OF_A_WHOLE * most for error, most in zip(errors, norms(spread.ravel()), strict=True))

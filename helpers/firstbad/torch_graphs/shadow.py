@@ -138,7 +138,7 @@ class Shadow(TorchDispatchMode):
             if not (isinstance(exact, torch.Tensor) and exact.shape == tensor.shape):
                 exact = None if follows_eager or wide is not None else self._guess(tensor, (args, kwargs))
             elif self._shake:
-                exact = self._shake.result(op, args[0] if args else None, tensor, exact)
+                exact = self._shake.result(op, args, tensor, exact)
             self._settle(tensor, exact)
         return result
 

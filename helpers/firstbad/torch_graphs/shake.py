@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firstbad.locate.leaves import dtype_name
-from firstbad.locate.parts import SHAKE, SLACK
+from firstbad.locate.parts import OF_A_WHOLE, SHAKE, SLACK
 
 # These only move values, and round nothing.
 MOVES = {
@@ -53,9 +53,13 @@ class Shake:
         # The ones of a mask are exact, and `1 - mask` is multiplied by a huge number.
         return torch.where(wide.abs() == 1, wide, shaken) if torch.Tag.pointwise in op.tags else shaken
 
-    def result(self, op: Any, x: Any, tensor: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
-        """The errors that an operation makes inside itself. `x` is its first argument."""
-        name, share = _name(op), self.share(tensor)
+    def result(self, op: Any, args: Any, tensor: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+        """The errors that an operation makes inside itself."""
+        name, share, x = _name(op), self.share(tensor), next(iter(args), tensor)
+        if op is torch.ops.aten.cumsum.default and x.ndim and x.dtype == tensor.dtype == torch.float32:
+            # Eager keeps a running sum in float64. A plain loop drifts, most of all on equal terms.
+            looped = torch.from_numpy(x.numpy(force=True).cumsum(args[1])).to(x.device)
+            wide = wide + self._sign * 2 / OF_A_WHOLE * (looped - tensor).nan_to_num(0, 0, 0)
         slack = min(share, SLACK)
         if name in SUMS or name in SCANS:  # a plain loop loses more than eager's pairwise sums do
             terms = max(x.shape, default=1) if name in SCANS else x.numel() / max(tensor.numel(), 1)
