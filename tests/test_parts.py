@@ -184,6 +184,31 @@ def test_what_follows_from_tied_indices_is_excused_only_as_far_as_they_go():
     assert reference.compare(last_first(x) + 500).wrong
 
 
+@pytest.mark.parametrize(("sign", "outcome"), [(1, "clean"), (-1, "wrong")])
+def test_a_fault_behind_a_tie_is_found(sign, outcome):
+    def backend(model):
+        class Reordered(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                if function.__name__ == "topk":
+                    indices = args[0].argsort(descending=True, stable=True)[:, :4]
+                    return torch.return_types.topk((args[0].gather(1, indices), indices))
+                result = function(*args, **(kwargs or {}))
+                return result * sign if function.__name__ == "gather" else result
+
+        def call(*args):
+            with Reordered():
+                return model(*args)
+
+        return call
+
+    torch.manual_seed(0)
+    scores, boxes = -torch.rand(16, 40), torch.randn(16, 40)
+    assert (
+        verdict(lambda s, b: b.gather(1, s.relu().topk(4)[1]), scores, boxes, backend=backend).outcome
+        == outcome
+    )
+
+
 @pytest.mark.parametrize(("offset", "outcome"), [(0, "clean"), (300, "wrong")])
 def test_a_small_sum_that_a_narrow_dtype_ruins_is_no_near_tie(offset, outcome):
     x = torch.linspace(0.1, 0.2, 64) + offset * torch.tensor([1, -1]).repeat(32)

@@ -1,6 +1,8 @@
 """TensorRT with no GPU: real parsers and builders. TF32 is a stand-in, written apart from the product's."""
 
 import importlib.util
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,9 +16,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from firstbad import diagnose, fusions
+from firstbad.backends.inductor import Inductor
 from firstbad.backends.tensorrt import TensorRT
 from firstbad.backends.tensorrt_export import ExportedToTensorRT
 from firstbad.engines.edits import compute_in_float32, made_in
+from firstbad.locate import expected
+from firstbad.locate.expected import Expected
 from firstbad.sweep.gpu import gpu
 
 builds = pytest.mark.skipif(
@@ -114,6 +119,27 @@ def test_convolutions_small_outputs_and_near_ties_are_clean_under_emulated_tf32(
 
     x = torch.randn(8, 300, 8, generator=torch.Generator().manual_seed(seed))
     assert diagnose(Classifier().eval(), (x,), backend=stand_in_engine(), locate_only=True).outcome == "clean"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "outcome"),
+    [
+        (lambda model, x: stand_in_engine().build(model)(x), "clean"),
+        (lambda model, x: stand_in_engine().build(model)(x) * 1.01, "wrong"),
+        (lambda model, x: model(x) * 0.9998, "wrong"),  # no larger than TF32's error, but not its pattern
+        (lambda model, x: model(x) + 1e-4 * x.flip(-1), "wrong"),
+    ],
+)
+def test_a_callable_may_use_tf32_only_if_its_error_shows_it(spoil, outcome):
+    found = diagnose(Host(), inputs(40), backend=lambda model: partial(spoil, model), verdict_only=True)
+    assert (found.outcome, "TF32" in found.summary) == (outcome, outcome == "clean")
+
+
+def test_a_compiler_on_a_gpu_may_use_tf32_where_torchs_flags_say_so():
+    on_a_gpu = Expected({"output": SimpleNamespace(is_cuda=True)}, {})  # a stand-in for a CUDA tensor
+    assert Inductor().yardstick(on_a_gpu).uses == expected.Tf32(products=False, convolutions=True)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert Inductor().yardstick(on_a_gpu) is on_a_gpu
 
 
 def too_long_a_sort(x):

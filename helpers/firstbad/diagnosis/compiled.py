@@ -16,7 +16,7 @@ from firstbad.locate.isolate import Died
 from firstbad.locate.lab import Bench, Lab
 from firstbad.locate.modules import guilty_modules, without_artefacts
 from firstbad.locate.observe import Reading, observe
-from firstbad.locate.regions import regions
+from firstbad.locate.regions import ending_at_choices, regions
 from firstbad.locate.remedy import stage_of, work_around
 from firstbad.locate.repro import write_repro
 from firstbad.locate.search import Fault, Search
@@ -67,7 +67,7 @@ def _hides_a_fault(lab: Lab, model: Model) -> bool:
     """A near tie can explain a large difference, and a fault may lie within it. Replay tells them apart."""
     lab.say("telling a near tie from a fault")
     bench = Bench(lab, model.graph(0, lab.backend))
-    groups = regions(bench.graph.nodes, bench.wiring)
+    groups = ending_at_choices(regions(bench.graph.nodes, bench.wiring), bench.wiring)
     suspects = [
         group
         for group, reading in zip(groups, observe(bench, groups), strict=True)

@@ -91,7 +91,8 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
 def _excuse(trace: Trace, backend: Eager) -> str:
     if trace.trial.outcome == "clean" and trace.near_ties:
         return "a near tie (an argmax, a threshold or the like) that any rounding could tip"
-    if trace.trial.outcome == "wrong" and not trace.culprit:
+    in_one_part = trace.trial.comparison and trace.trial.comparison.place
+    if trace.trial.outcome == "wrong" and not (trace.culprit or in_one_part):
         return "rounding that builds up slowly" * (trace.trial.excess < GRADUAL.get(backend.dtype, 0))
     return ""
 

@@ -1,15 +1,26 @@
 """Divide a graph where a fusion is least likely to be cut: at the boundaries of modules."""
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from firstbad.locate.graph import Node, Wiring
 
 LARGEST = 48
+CHOOSES = re.compile(r"topk|sort|argm(ax|in)|kthvalue|median|aten\.(max|min)$", re.IGNORECASE)
 
 
 def regions(nodes: Sequence[Node], wiring: Wiring) -> list[list[Node]]:
     return judgeable(list(_divide(nodes, wiring, depth=0, whole=len(nodes))), wiring)
+
+
+def ending_at_choices(groups: Sequence[Sequence[Node]], wiring: Wiring) -> list[list[Node]]:
+    """Cut after each top-k, sort or argmax. What follows is then replayed on the backend's own choice."""
+    pieces: list[list[Node]] = []
+    for group in groups:
+        ends = [at + 1 for at, node in enumerate(group[:-1]) if CHOOSES.search(node.op)]
+        pieces += [list(group[start:end]) for start, end in pairwise([0, *ends, len(group)])]
+    return judgeable(pieces, wiring)
 
 
 def judgeable(groups: Sequence[Sequence[Node]], wiring: Wiring) -> list[list[Node]]:
