@@ -18,12 +18,16 @@ test-browser: $(READY)
 	$(BIN)/pip install --quiet playwright
 	$(BIN)/pytest -m browser
 
+# Its releases are those with known faults. Torch-TensorRT 2.11 trips over a folder of TensorRT-RTX 1.4.
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/firstbad envs build gpu-tests
+	python="$$($(BIN)/firstbad envs build gpu-tests | cut -d ' ' -f 2-)" && \
+	rm -rf "$$(dirname "$$python")"/../lib/python3*/site-packages/tensorrt_rtx/plugin && \
+	$(BIN)/uv pip install --quiet --python "$$python" --editable . pytest pytest-xdist && \
+	"$$python" tests/on_gpu.py $(if $(CASES),--cases "$(CASES)")
 
-# On a GPU machine: the tests that need it, then the workbook on this Python and on the GPU set.
+# On a GPU machine with a network: the workbook on Torch-TensorRT 2.6, and TensorRT's bug on its releases.
 record-gpu: $(READY)
-	-$(BIN)/pytest -m gpu
 	-$(BIN)/firstbad run --env $(BIN)/python --env torch-tensorrt2.6 -p device cuda --record --out outputs/cuda
 	$(BIN)/firstbad run tensorrt_sdpa_scale --env gpu --record --out outputs/tensorrt
 
