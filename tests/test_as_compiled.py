@@ -239,6 +239,18 @@ def test_state_in_python_that_an_export_freezes_is_wrong(step, backend):
     assert verdict(Stateful(step).eval(), options={"backend": "eager"}).outcome == "clean"
 
 
+def test_state_in_a_closure_is_tried_too():
+    steps = 0
+
+    def stream(x):
+        nonlocal steps
+        steps += 1
+        return x * steps
+
+    assert verdict(stream, backend="export").outcome == "wrong"
+    assert verdict(stream, options={"backend": "eager"}).outcome == "clean"
+
+
 def test_a_model_that_adds_its_own_hooks_in_the_first_call_is_clean():
     def hooking(module):
         if not hasattr(module, "is_hooked"):

@@ -17,7 +17,8 @@ from firstbad.errors import SetupError
 from firstbad.locate.sources import user_line
 from firstbad.records import Culprit
 from firstbad.torch_graphs.places import Place, locating
-from firstbad.torch_graphs.state import NOT_STATE, tensors_in
+from firstbad.torch_graphs.python_state import NOT_STATE
+from firstbad.torch_graphs.state import tensors_in
 from firstbad.torch_graphs.tape import function_name, nested_leaves
 
 COPIES = {"__deepcopy__", "clone", "detach", "to", "data", "contiguous"}

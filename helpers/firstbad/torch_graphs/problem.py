@@ -13,12 +13,12 @@ from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.leaves import Nothing, Opaque, is_array, leaves
 from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, new_graph_caches, unmark
+from firstbad.torch_graphs.python_state import PythonState
 from firstbad.torch_graphs.reference import expect, expect_of_a_piece
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import (
     fresh,
     frozen,
-    python_state_of,
     restoring,
     state_of,
     tensors_in,
@@ -66,7 +66,7 @@ class TorchProblem:
         for calls in [[call] for call in self.calls] if self.starts_afresh else [self.calls]:
             with restoring(self.model) as shadow.before_write, torch.no_grad():
                 for number, call in enumerate(map(fresh, calls)):
-                    before, in_python = state_of(self.model), python_state_of(self.model)
+                    before, in_python = state_of(self.model), PythonState(self.model)
                     with shadow:
                         output = self.model(*call.args, **call.kwargs)
                     state = state_of(self.model)
@@ -75,7 +75,7 @@ class TorchProblem:
                         for name, tensor in state.items()
                         if before.get(name) is not tensor or shadow.wrote_to(tensor)
                     }
-                    if python_state_of(self.model) != in_python:
+                    if in_python.has_changed():
                         self._python_writes.add(number)
                     yield self.leaves_of(output, call, state)
 

@@ -1,18 +1,14 @@
 """What a call can change: a model's buffers and attributes, and its inputs."""
 
 import copy
-import enum
-import numbers
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from firstbad.locate.leaves import children, parts
-
-NOT_STATE = set(vars(torch.nn.Module())) - {"_buffers"}
+from firstbad.locate.leaves import parts
+from firstbad.torch_graphs.python_state import PythonState
 
 
 def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
@@ -42,16 +38,6 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return state
 
 
-def python_state_of(model: torch.nn.Module) -> dict[str, Any]:
-    """The counters, flags and containers in the model's attributes. Of a tensor, only that it is there."""
-    plain = numbers.Number | str | bytes | enum.Enum
-    return {
-        path: part if isinstance(part, plain) else type(part)
-        for name, module in model.named_modules()
-        for path, part in parts(_attributes(module), name)
-    }
-
-
 def watch_for_writes(state: dict[str, torch.Tensor]) -> Callable[[dict[str, torch.Tensor]], list[str]]:
     """Returns a function that names the tensors that differ in a later state."""
 
@@ -65,52 +51,17 @@ def watch_for_writes(state: dict[str, torch.Tensor]) -> Callable[[dict[str, torc
     return lambda later: [x for x in before if x in later and not same(before[x], summary(later[x]))]
 
 
-def _attributes(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in NOT_STATE}
-
-
-def _containers(model: torch.nn.Module) -> Iterator[Any]:
-    """The lists, dicts, sets and deques that the model holds at any depth, and its objects' own dicts."""
-    pending = [value for module in model.modules() for value in _attributes(module).values()]
-    seen: dict[int, Any] = {}
-    while pending:
-        if id(value := pending.pop()) in seen or isinstance(value, torch.nn.Module):
-            continue
-        seen[id(value)], inner = value, children(value)
-        pending += [child for _, child in inner]
-        if isinstance(value, list | dict | set | deque):
-            yield value
-        elif inner and hasattr(value, "__dict__"):
-            yield vars(value)
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, contents)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        half = len(contents) // 2
-        container.update(dict(zip(contents[:half], contents[half:], strict=True)))
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)
-
-
 @contextmanager
 def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
     """Put the model back as it was. Yields a function to call before any tensor is written to.
 
     Parameters are too large to copy on the chance that the model writes to them.
     """
-    attributes = {module: _attributes(module) for module in model.modules()}
-    containers = [(each, _contents(each)) for each in _containers(model)]
-    containers += [(module._parameters, _contents(module._parameters)) for module in attributes]
+    in_python = PythonState(model)
+    slots = [(module._parameters, dict(module._parameters)) for module in model.modules()]
     weights = [(each, each.data) for each in model.parameters() if type(each) is torch.nn.Parameter]
-    held = list(attributes.values())
-    hooks = [(each, set(each)) for x in attributes for each in (x._forward_pre_hooks, x._forward_hooks)]
+    held = list(in_python.attributes.values())
+    hooks = [(each, set(each)) for x in model.modules() for each in (x._forward_pre_hooks, x._forward_hooks)]
     saved = {
         id(each): (each, each.detach().clone())
         for each in tensors_in(held, "").values()
@@ -131,16 +82,13 @@ def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
     try:
         yield before_write
     finally:
-        for module, known in attributes.items():
-            for name in _attributes(module).keys() - known.keys():
-                del vars(module)[name]
-            vars(module).update(known)
+        in_python.restore()
         # transformers adds hooks in its first call, and would add them again once its flag is put back.
         for table, keys in hooks:
             for key in table.keys() - keys:
                 del table[key]
-        for container, contents in containers:
-            _refill(container, contents)
+        for slot, known in slots:
+            slot.update(known)
         for parameter, data in weights:
             if (parameter.dtype, parameter.device) != (data.dtype, data.device):
                 parameter.data = data  # a build has cast or moved the model
