@@ -21,7 +21,7 @@ class OnnxExport:
         """The functions that `lines` needs."""
         if not self.rewritten:
             return []
-        from firstbad.backends.rewrites import source_of
+        from firstbad.engines.rewrites import source_of
 
         return source_of(self.rewritten)
 
@@ -31,7 +31,7 @@ class OnnxExport:
             ops = ", ".join(f"torch.ops.{name}" for name in self.decomposed)
             lines.append(f"table = torch._decomp.get_decompositions([{ops}])")
         elif self.rewritten:
-            from firstbad.backends.rewrites import table_of
+            from firstbad.engines.rewrites import table_of
 
             lines.append(f"table = {table_of(self.rewritten)}")
         if lines:
@@ -45,7 +45,7 @@ class OnnxExport:
             yield f"Decompose {', '.join(ops)} before the export.", OnnxExport(decomposed=ops)
         for opset in OTHER_OPSETS:
             yield f"Export at opset {opset}.", OnnxExport(f", opset_version={opset}")
-        from firstbad.backends.rewrites import REWRITES
+        from firstbad.engines.rewrites import REWRITES
 
         if ops := tuple(name for name in REWRITES if name in guilty_ops or f"{name}_" in guilty_ops):
             yield f"Rewrite {', '.join(ops)} with other operations.", OnnxExport(rewritten=ops)

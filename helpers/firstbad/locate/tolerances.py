@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,7 +46,7 @@ def calibrate(expected: Sequence[Expected], results: Sequence[Leaves]) -> Check:
     effects: list[Sample] = []
     for call, wanted in enumerate(expected):
         found = results[call] if call < len(results) else {}
-        others = _other_results(wanted)
+        others = _other_results(wanted, has_crashed=not found)
         for name in filter(lambda name: is_array(wanted.eager[name]), wanted.eager):
             sample = _sample(wanted, name, found.get(name), others)
             if name.startswith(AFTER_THE_CALL):
@@ -63,11 +64,13 @@ def calibrate(expected: Sequence[Expected], results: Sequence[Leaves]) -> Check:
     return Check(tolerances[:-1], tolerances[-1], list(filter(None, differences)))
 
 
-def _other_results(expected: Expected) -> list[Leaves]:
+def _other_results(expected: Expected, has_crashed: bool) -> list[Leaves]:
     """The reference under TF32. It counts as healthy only where this backend's verdict allows for it."""
     runs: list[Leaves] = []
     if not isinstance(expected, UnderTf32):
         return runs
+    if has_crashed and expected.needs_evidence and not shutil.which("nvidia-smi"):
+        return runs  # neither a result nor a GPU suggests that this callable uses it
     for truncate in (False, True):
         with contextlib.suppress(Exception):  # not every operation can be emulated
             if emulated := expected.under_tf32(replace(expected.uses, truncates=truncate)):

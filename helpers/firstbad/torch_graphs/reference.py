@@ -7,7 +7,6 @@ from functools import cache
 import numpy as np
 
 from firstbad.errors import SetupError
-from firstbad.locate.compare import compare
 from firstbad.locate.expected import CloseCalls, Expected, Later, Leaves, Tf32
 from firstbad.locate.leaves import as_array
 from firstbad.locate.parts import Spread
@@ -22,15 +21,21 @@ Run = Callable[[Shadow], Iterable[Leaves]]  # yields the leaves of each call, wh
 
 def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
     @cache
+    def is_unchanged() -> bool:
+        """A backend may have changed the model since. Then any later run would excuse its very fault."""
+        try:
+            again = list(map(_frozen, run(Shadow(None, tf32, widens=bool(tf32)))))
+        except Exception:
+            return False
+        return all(map(_repeats, again, expected))
+
+    @cache
     def nudged() -> list[list[Leaves]]:
         runs: list[list[Leaves]] = []
         # The other way may lead out of range, and then it is not one that a backend took unnoticed.
-        for nudge in [None, *NUDGES] if shadow.made_decisions else ():
+        for nudge in NUDGES if shadow.made_decisions and is_unchanged() else ():
             with contextlib.suppress(Exception):
                 runs.append(list(map(_frozen, run(Shadow(nudge, tf32)))))
-            # A backend may have changed the model since. Then these runs would excuse its very fault.
-            if nudge is None and not (runs and all(map(_repeats, runs[0], expected))):
-                return []
         return runs
 
     emulated = cache(lambda tf32: expect(run, tf32))
@@ -46,7 +51,7 @@ def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
             {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
             lambda: CloseCalls([calls[call] for calls in nudged()], shadow.ranks, judges),
             lambda name, dtype: spread(dtype).estimates((call, name)),
-            lambda tf32: emulated(tf32)[call],
+            lambda tf32: emulated(tf32)[call] if is_unchanged() else None,
         )
 
     shadow = Shadow(None, tf32)
@@ -104,4 +109,7 @@ def _frozen(leaves: Leaves) -> Leaves:
 
 
 def _repeats(again: Leaves, expected: Expected) -> bool:
-    return not compare(again, expected.eager, expected.exact).wrong
+    """No tie or TF32 excuses a difference here, and a small part counts as it does in the verdict."""
+    return again.keys() == expected.eager.keys() and not any(
+        expected.by_rounding(name, leaf).wrong for name, leaf in again.items()
+    )
