@@ -5,19 +5,15 @@ from typing import ClassVar
 
 from firstbad.locate.backend import Backend
 from firstbad.locate.expected import Expected
-from firstbad.locate.tf32 import UnderTf32
 
 
 class TorchBackend(Backend):
     traces_as: ClassVar[tuple[str, ...]] = ("compiling", "exporting")
 
     def yardstick(self, expected: Expected) -> Expected:
-        """On a GPU, a compiler may pick a TF32 kernel where eager does not, as far as torch's flags allow."""
-        from firstbad.torch_graphs.tf32 import allowed_on_a_gpu
+        from firstbad.torch_graphs.tf32 import as_torch_allows
 
-        on_a_gpu = any(getattr(leaf, "is_cuda", False) for leaf in expected.eager.values())
-        tf32 = allowed_on_a_gpu() if on_a_gpu else None
-        return UnderTf32.around(expected, uses=tf32) if tf32 else expected
+        return as_torch_allows(expected)
 
     def warm_up(self) -> None:
         import torch

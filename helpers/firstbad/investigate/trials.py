@@ -15,6 +15,7 @@ from firstbad.report.style import banner
 from firstbad.torch_graphs.reference import expect
 from firstbad.torch_graphs.shadow import Shadow
 from firstbad.torch_graphs.state import fresh
+from firstbad.torch_graphs.tf32 import as_torch_allows
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ class Reference:
             yield leaves(output)
 
         self._given = _copies(args, kwargs)
-        (self._expected,) = expect(run)
+        (self._expected,) = map(as_torch_allows, expect(run))
         if not self._expected.eager:
             raise SetupError("The trusted function returned nothing to compare. Return its tensors.")
 

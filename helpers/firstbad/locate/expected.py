@@ -36,11 +36,12 @@ class Later(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Tf32:
-    """Which operations keep only 10 mantissa bits of their operands. Convolutions always truncate them."""
+    """Which operations keep only 10 mantissa bits of their operands."""
 
     products: bool = True
     convolutions: bool = True
     truncates: bool = False  # matrix products truncate too, where they would round
+    convolutions_truncate: bool = True  # which of the two they do depends on the kernel
 
 
 @dataclass

@@ -81,6 +81,11 @@ class UnderTf32(Expected):
             error -= exact * (error @ exact) / (exact @ exact or 1)
             return error / (np.linalg.norm(error) or 1)
 
-        emulations = (self._emulation(name, replace(self.uses, truncates=x)) for x in (False, True))
+        ways = [
+            self.uses,
+            replace(self.uses, convolutions_truncate=False),
+            replace(self.uses, truncates=True),
+        ]
+        emulations = (self._emulation(name, way) for way in ways)
         least = min(max(ALIKE, 4 / size**0.5), 0.9)
         return any(pattern(each.eager[name]) @ pattern(actual) > least for each in emulations if each)

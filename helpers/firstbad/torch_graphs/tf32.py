@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from firstbad.locate.expected import Tf32
+from firstbad.locate.expected import Expected, Tf32
+from firstbad.locate.tf32 import UnderTf32
 
 PRODUCTS = re.compile(r"(add|addb|badd)?b?mm|.*convolution.*|.*attention.*|.*rnn.*|_transformer_encoder.*")
 DROPPED_BITS = 13
@@ -29,12 +30,20 @@ def allowed_on_a_gpu() -> Tf32 | None:
     return found if found.products or found.convolutions else None
 
 
+def as_torch_allows(expected: Expected) -> Expected:
+    """On a GPU, a compiler may pick a TF32 kernel where eager does not, as far as torch's flags allow."""
+    on_a_gpu = any(getattr(leaf, "is_cuda", False) for leaf in expected.eager.values())
+    tf32 = allowed_on_a_gpu() if on_a_gpu else None
+    return UnderTf32.around(expected, uses=tf32) if tf32 else expected
+
+
 def as_tf32(op: Any, args: Any, tf32: Tf32 | None) -> Any:
     """The arguments as the operation would read them."""
     if not (tf32 and uses_tf32(op, tf32)):
         return args
     name = op.overloadpacket.__name__
-    half = 0 if tf32.truncates or "convolution" in name else 1 << (DROPPED_BITS - 1)
+    truncates = tf32.convolutions_truncate if "convolution" in name else tf32.truncates
+    half = 0 if truncates else 1 << (DROPPED_BITS - 1)
 
     def cut(x: torch.Tensor) -> torch.Tensor:
         if x.dtype != torch.float32 or x.ndim < 2 or x.layout != torch.strided:
