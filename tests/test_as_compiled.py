@@ -269,3 +269,16 @@ def test_a_clean_says_what_it_covered(tmp_path):
     assert all(said in text for text in (repr(found), found._repr_html_(), stored["notes"][0]))
     assert 1e-3 < float(stored["notes"][0].removeprefix(said).split()[0]) < 0.2
     assert stored["settings"]["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(("backend", "outcome"), [(wrong_sine, "wrong"), (faithful, "clean")])
+def test_a_compiled_function_that_the_model_calls_keeps_its_backend(backend, outcome):
+    helper = torch.compile(lambda x: torch.sin(x), backend=backend, fullgraph=True)
+    for model in (lambda x: helper(x) + 1, torch.no_grad()(helper)):
+        assert verdict(model, options={"backend": "eager"}).outcome == outcome
+    assert verdict(lambda x: helper(x) + 1, backend="export").outcome == "clean"
+
+
+def test_a_compiled_function_that_the_model_calls_keeps_fullgraph():
+    helper = torch.compile(breaks, backend="eager", fullgraph=True)
+    assert verdict(lambda x: helper(x) + 1).outcome == "crash"

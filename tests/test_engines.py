@@ -19,7 +19,7 @@ from firstbad import diagnose
 from firstbad.backends.onnx_export import OnnxExport
 from firstbad.backends.tensorrt_export import ExportedToTensorRT
 from firstbad.backends.torch_tensorrt import TorchTensorRT
-from firstbad.engines import dynamo, engine
+from firstbad.engines import dynamo, engine, rewrites
 from firstbad.engines.exported import OnTensorRT
 from firstbad.locate.expected import Expected
 from firstbad.models.inputs import beside, read_inputs
@@ -50,6 +50,27 @@ def test_each_rewrite_builds_and_keeps_the_numbers():
     found = diagnose(model, args, backend=backend.without_the_engine(), verdict_only=True)
     assert found.outcome == "clean", found
     assert backend.build(model, args=args, calls=[(args, {})]).engine.plan
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize(
+    "values",
+    [
+        torch.arange(5000) + 1_700_000_000,
+        torch.arange(5000).to(torch.uint8),
+        torch.tensor([-torch.inf, torch.finfo().min, 0, torch.finfo().max, torch.inf]).repeat(1000),
+    ],
+)
+def test_the_rewritten_sort_is_exact_at_the_ends_of_a_dtype(values, descending):
+    x = values[torch.randperm(5000, generator=torch.Generator().manual_seed(0))].expand(2, -1).T
+    found, indices = rewrites.sort(x, 0, descending)
+    assert torch.equal(found, x.sort(0, descending).values)
+    assert sorted(indices[:, 1].tolist()) == list(range(5000))
+
+
+def test_the_rewritten_mean_of_integers_rounds_down():
+    given = torch.zeros(4, dtype=torch.long), 0, torch.tensor([0, 0, 1]), torch.tensor([-1, -2, 3]), "mean"
+    assert rewrites.scatter_reduce(*given, False).tolist() == [-2, 3, 0, 0]
 
 
 @builds

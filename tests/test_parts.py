@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from firstbad import Reference, diagnose
+from firstbad.locate.expected import Expected
 from firstbad.torch_graphs.shadow import Shadow, _attention
 
 # The smallest fault, as a share of the values, that docs/verdicts.md promises to see in a shallow model.
@@ -263,3 +264,34 @@ def test_a_fault_of_the_machine_is_an_error(failure):
         raise RuntimeError("the compiler failed") from failure
 
     assert verdict(torch.sin, torch.ones(3), backend=backend).outcome == "error"
+
+
+def log_spectrum(x):
+    spectrum = torch.fft.rfft(x)
+    return (spectrum.real**2 + spectrum.conj().imag ** 2).log()
+
+
+@pytest.mark.parametrize("model", [log_spectrum, lambda x: torch.cdist(x[:, :16], x[:, :16])])
+@pytest.mark.parametrize(("scale", "outcome"), [(1, "clean"), (1.02, "wrong")])
+def test_noise_is_kept_through_complex_views_and_inside_a_distance(model, scale, outcome):
+    torch.manual_seed(0)
+    x = torch.arange(64.0).mul(torch.pi / 4).sin() + torch.randn(40, 64) * (
+        1e-3 if model is log_spectrum else 1
+    )
+
+    def in_float64(x):
+        return model(x.double()).float() * scale
+
+    found = Reference(model, x).judge(in_float64)
+    assert found.outcome == outcome and found.comparison.rounding > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("rows", "answer", "outcome"), [(1, 1.1, "clean"), (1, 0, "wrong"), (1, 3, "wrong"), (20, 1.1, "wrong")]
+)
+def test_a_rare_row_that_eager_loses_may_be_nearer_float64(rows, answer, outcome):
+    exact = np.random.default_rng(0).normal(size=(400, 32))
+    eager, got = exact.astype(np.float32), exact.astype(np.float32)
+    eager[:rows] *= 1.9
+    got[:rows] *= answer
+    assert Expected({"y": eager}, {"y": exact}).compare({"y": got}).wrong == (outcome == "wrong")

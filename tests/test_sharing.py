@@ -1,10 +1,12 @@
 """The shared files hold none of the user's data, and saving them costs no earlier work."""
 
+import dataclasses
 import json
 import os
 import random
 import string
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -271,3 +273,30 @@ def test_a_user_with_no_name_and_no_home_can_save(tmp_path, monkeypatch):
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     assert verdict(write(tmp_path, [node("Relu", ["x"], ["y"])], [port("x", [4])])).save(tmp_path).is_file()
     assert replace(BUG, summary="~ is fine").save(tmp_path).is_file()
+
+
+def test_an_exception_that_quotes_a_path_a_slot_a_class_attribute_or_whole_floats(tmp_path):
+    @dataclasses.dataclass(slots=True)
+    class Asker:
+        name: str
+
+    class Model(torch.nn.Module):
+        tenant = "zqx-tenant"
+
+        def forward(self, x, *_):
+            return x * 2
+
+    def backend(model):
+        def refuse(x, asker, token):
+            raise ValueError(f"refused {model.tenant} {model.path} {asker.name} {token} {x.numpy()}")
+
+        return refuse
+
+    model = Model()
+    model.path = Path("/data/zqx-client/file")
+    args = torch.tensor([48271.0, 91827.0]), Asker("zqx-name"), "zqxé".encode()
+    found = diagnose(model, args, backend=backend, progress=False)
+    assert found.summary.count("zqx") == 4 and "48271" in found.summary
+    found.save(tmp_path)
+    text = "".join(each.read_text() for each in tmp_path.iterdir())
+    assert "refused" in text and "zqx" not in text and "48271" not in text

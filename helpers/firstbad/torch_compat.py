@@ -5,13 +5,23 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
 import torch
+
+# The modules whose frames stand between the user's call and a compiled function.
+PASSING_ON = (
+    "torch.nn.modules.",
+    "torch._dynamo.eval_frame",
+    "torch.utils._contextlib",
+    "torch.amp.",
+    "torch.nn.parallel.",
+)
 
 
 @contextmanager
@@ -131,6 +141,39 @@ def compile_settings(compiled: Any) -> dict[str, Any] | None:
         context = inspect.getclosurevars(function).nonlocals.get("self")
     else:
         return None
+    return _settings_of(context)
+
+
+def compiled_entry() -> CodeType:
+    """The code that each call of a compiled function or module starts in."""
+    inner = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__.co_consts
+    return next(x for x in inner if isinstance(x, CodeType) and x.co_name in ("compile_wrapper", "_fn"))
+
+
+def compiled_call(frame: FrameType) -> tuple[Any, dict[str, Any]] | None:
+    """What a frame of that code calls, and its settings. None if the call is torch's own, as in cond."""
+    caller = frame.f_back
+    while caller and caller.f_globals.get("__name__", "").startswith(PASSING_ON):
+        caller = caller.f_back
+    settings, function = _settings_of(frame.f_locals["self"]), frame.f_locals["fn"]
+    if settings is None or (caller and caller.f_globals.get("__name__", "").startswith("torch.")):
+        return None
+    while getattr(function, "__globals__", None) is vars(torch._dynamo.external_utils):
+        function = inspect.getclosurevars(function).nonlocals["fn"]  # a frame put around one of torch's own
+    return function, settings
+
+
+def never_compiled(function: Any) -> Any:
+    return torch._disable_dynamo(function)
+
+
+def not_compiling() -> Any:
+    """A context in which compiled functions run in eager. torch 2.5 has none, but skips them under a mode."""
+    has_stances = hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if has_stances else nullcontext()
+
+
+def _settings_of(context: Any) -> dict[str, Any] | None:
     if not isinstance(context, torch._dynamo.eval_frame.OptimizeContext):
         return None
     backend: Any = context.callback

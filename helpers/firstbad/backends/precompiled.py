@@ -33,7 +33,7 @@ class CompiledParts(Backend):
 
     @property
     def whole(self) -> Backend:
-        return _compiling({**next(iter(self.parts.values())), **self.options})
+        return _compiling({**next(iter(self.parts.values()), {}), **self.options})
 
     def warm_up(self) -> None:
         self.whole.warm_up()

@@ -133,7 +133,7 @@ class Follower:
                 self.trace.trial = Trial("crash", failure=Failure.of(error), call=number)
                 self.trace.culprit = self._raised
                 break
-            found = problem.leaves_of(output, call, {})
+            found = problem.leaves_of(output, call, {}, {})
             comparison = backend.yardstick(expected).compare(found)
             self.trace.trial = Trial("wrong" if comparison.wrong else "clean", comparison, call=number)
             if comparison.wrong:

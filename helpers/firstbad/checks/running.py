@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from firstbad.models.load import as_calls, as_module
+from firstbad.torch_compat import not_compiling
 from firstbad.torch_graphs.places import Place, locating
 from firstbad.torch_graphs.shadow import written_by
 from firstbad.torch_graphs.state import fresh, own_random_state, restoring
@@ -42,6 +43,7 @@ def visit_operations(visit: Visit, model: Any, args: Any, kwargs: Mapping[str, A
         restoring(module) as before_write,
         own_random_state(),
         torch.no_grad(),
+        not_compiling(),
         locating(module, sys._getframe()) as here,
     ):
         for call in map(fresh, as_calls(args, kwargs)):

@@ -21,6 +21,9 @@ NOTHING_COMPILED = (
     "Check TORCHDYNAMO_DISABLE, torch.compiler.disable and torch.compiler.set_stance."
 )
 PAST_THE_LIMIT = "These calls pass Dynamo's limit on recompiling, and your program runs the rest in eager."
+AS_IT_IS = (
+    "The model calls a function that is compiled already, and was run as it is, with only that compiled."
+)
 
 
 class Watched:
@@ -44,7 +47,17 @@ class Watched:
             self.remarks = [f"No compiled code ran in call {', '.join(in_eager)}."]
 
 
-def judge_as_compiled(lab: Lab, model: Any) -> Trial:
+def judge_as_compiled(lab: Lab, model: Any, backend_is_named: bool) -> Trial:
+    # Compiling the whole would swallow a compiled function that it calls, and that function's settings.
+    if model.calls_compiled is not None and not (backend_is_named or model.compiled_with):
+        whole, lab.backend = lab.backend, CompiledParts({}, model.calls_compiled)
+        if (verdict := _judge(lab, model)).outcome != "clean":
+            return replace(verdict, remarks=(*verdict.remarks, AS_IT_IS))
+        lab.backend = whole
+    return _judge(lab, model)
+
+
+def _judge(lab: Lab, model: Any) -> Trial:
     verdict, use = _build(lab, model)
     if verdict.outcome == "clean" and use.hit_the_limit:
         lab.say("building the model with no limit on recompiling")

@@ -40,7 +40,7 @@ def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]
     else:
         from firstbad.diagnosis.as_compiled import judge_as_compiled
 
-        verdict = judge_as_compiled(lab, model)
+        verdict = judge_as_compiled(lab, model, request.backend_is_named)
     if verdict.outcome == "skipped" and not request.is_file and (rest := lab.backend.without_the_engine()):
         lab.say("judging the export by itself")
         if (export := lab.trial(lambda: model, rest, full=True)).outcome == "wrong":

@@ -1,18 +1,21 @@
 """What of a diagnosis is private, and the diagnosis without it."""
 
 import inspect
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.definitions import names_in
-from firstbad.locate.leaves import as_array, dtype_name, is_array
+from firstbad.locate.leaves import as_array, children, dtype_name, is_array
 from firstbad.locate.shareable import is_plain, literals_in
 from firstbad.report.privacy import Scrubber
 
@@ -76,6 +79,7 @@ def private_words(model: Any, backend: Any) -> frozenset[str]:
         *(each for feed in getattr(model, "feeds", ()) for each in feed.values()),
         *(each for call in getattr(model, "calls", ()) for each in (*call.args, *call.kwargs.values())),
         *(x for each in own for name, x in vars(each).items() if name not in REGISTERED),
+        *(x for each in own for x in _of_the_class(each)),
         *(x for each in modules for x in (*each._parameters.values(), *each._buffers.values())),
         *functions,
         getattr(backend, "function", None),
@@ -84,7 +88,10 @@ def private_words(model: Any, backend: Any) -> frozenset[str]:
     sizes: set[int] = set()
     for value in islice(_reached_from(held), MOST_VALUES):
         if isinstance(value, str | bytes) and len(value) >= SHORTEST_TEXT:
-            values.add(str(value.decode(errors="replace") if isinstance(value, bytes) else value))
+            forms = (
+                (value.decode(errors="replace"), repr(value)[2:-1]) if isinstance(value, bytes) else [value]
+            )
+            values.update(map(str, forms))
         elif isinstance(value, int | np.integer) and abs(int(value)) >= SMALLEST_ID:
             values.add(abs(int(value)))
         elif isinstance(value, _Shape):
@@ -113,9 +120,15 @@ def _reached_from(values: list[Any]) -> Iterator[Any]:
 
 def _parts(value: Any) -> list[Any]:
     if is_array(value):
-        has_ids = not any(kind in dtype_name(value) for kind in ("float", "complex", "bool", "int8"))
-        ids = set(as_array(value.reshape(-1)[:MOST_ELEMENTS]).tolist()) if has_ids else ()
-        return [_Shape(map(int, value.shape)), *ids]
+        has_ids = not any(kind in dtype_name(value) for kind in ("complex", "bool", "int8"))
+        flat = as_array(value.reshape(-1)[: MOST_ELEMENTS * has_ids])
+        if flat.dtype.kind == "f":  # decimals are cut from every message, but a large number may have none
+            flat = flat[(abs(flat) >= SMALLEST_ID) & (abs(flat) < 1e15)]
+        return [_Shape(map(int, value.shape)), *set(flat.tolist())]
+    if isinstance(value, float) and math.isfinite(value):
+        return [int(value), round(value)]
+    if isinstance(value, PurePath):
+        return [str(value), value.name]
     if isinstance(value, Mapping):
         return [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset):
@@ -128,4 +141,18 @@ def _parts(value: Any) -> list[Any]:
         known = {**value.__globals__, **inspect.getclosurevars(value).nonlocals}
         return [*(value.__defaults__ or ()), *(known[x] for x in names_in(value.__code__) if x in known)]
     is_code = inspect.ismodule(value) or inspect.isclass(value) or hasattr(type(value), "forward")
-    return [] if is_code else list(getattr(value, "__dict__", {}).values())
+    return [] if is_code else [*(child for _, child in children(value)), *_of_the_class(value)]
+
+
+def _of_the_class(value: Any) -> list[Any]:
+    """The attributes of the user's own classes. A library's are public."""
+    files = {
+        kind: getattr(sys.modules.get(kind.__module__), "__file__", "") or "" for kind in type(value).__mro__
+    }
+    return [
+        attribute
+        for kind, file in files.items()
+        if "-packages" not in file and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+        for name, attribute in vars(kind).items()
+        if not (name.startswith("__") or callable(attribute))
+    ]

@@ -9,12 +9,21 @@ import torch
 
 def in_rounds(x: torch.Tensor, k: int, dim: int, largest: bool) -> Any:
     """TensorRT's TopK gives at most 3,840 values, so take that many at a time."""
-    limits = torch.finfo(x.dtype) if x.is_floating_point() else torch.iinfo(x.dtype)
-    left, found = x.clamp(limits.min * 0.99, limits.max * 0.99).to(x.dtype), []
+    ends = (
+        (-torch.inf, torch.inf)
+        if x.is_floating_point()
+        else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+    )
+    left, last, found, length = x.movedim(dim, -1), ends[not largest], [], x.shape[dim]
+    is_last = (left == last).long()
     for start in range(0, k, 3840):
-        found.append(left.topk(min(3840, k - start), dim, largest).indices)
-        left = left.scatter(dim, found[-1], limits.min if largest else limits.max)
-    indices = torch.cat(found, dim)
+        found.append(left.topk(min(3840, k - start), -1, largest).indices)
+        left = left.scatter(-1, found[-1], last)
+    # Values that equal `last` look like those already taken, so they are put at the end by counting.
+    ranks = torch.where(is_last > 0, length - 1 - is_last.sum(-1, keepdim=True) + is_last.cumsum(-1), length)
+    places = torch.arange(length, device=x.device).expand(left.shape)
+    indices = torch.nn.functional.pad(torch.cat(found, -1), (0, length + 1 - k)).scatter(-1, ranks, places)
+    indices = indices[..., :k].movedim(-1, dim)
     return x.gather(dim, indices), indices
 
 
@@ -50,7 +59,9 @@ def scatter_reduce(
     hits = torch.cat([~hits.any(-1, keepdim=True) | include_self, hits], -1)
     neutral = {"amax": values.min(), "amin": values.max(), "prod": 1}.get(reduce, 0)
     result = getattr(torch.where(hits, values, neutral), "sum" if reduce == "mean" else reduce)(-1)
-    return (result / hits.sum(-1) if reduce == "mean" else result).to(x.dtype).movedim(-1, dim)
+    if reduce == "mean":
+        result = result.div(hits.sum(-1), rounding_mode=None if x.is_floating_point() else "floor")
+    return result.to(x.dtype).movedim(-1, dim)
 
 
 def index_add(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor, alpha: float = 1) -> Any:

@@ -35,6 +35,7 @@ class Backend:
     flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
     drops_constants: ClassVar[bool] = False  # its format has no place for an output that is no tensor
     stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
+    hides_state: ClassVar[bool] = False  # it keeps the model's buffers where they cannot be read
     traces_as: ClassVar[tuple[str, ...]] = ()  # what torch.compiler tells a model: "compiling", "exporting"
     sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
 

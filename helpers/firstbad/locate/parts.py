@@ -30,6 +30,7 @@ OF_A_WHOLE = 1 / 25  # of the shaking of a wide dtype, which leaves 40 times its
 SLIGHT = 1e-3  # of the values. Only so much can be put down to a less exact way of computing them
 NO_DIGITS = 0.25  # noise of this share of a value leaves nothing to judge it by
 FARTHEST = 0.4  # from eager, as a share of the values. No rounding excuses more
+RARE = 0.01  # a deep model in half precision loses a few of its tokens, which a backend may get right
 
 
 class Spread:
@@ -124,6 +125,9 @@ def lost_digits(whole: Comparison, values: Values) -> Comparison | None:
         scale = _rms(size, others)
         if len(others) < size.ndim:  # a constant channel is one sample, and may be near zero by chance
             is_lost &= noise.std(others, keepdims=True) > NO_DIGITS * scale
+        if is_lost.mean() <= RARE:
+            error = _rms(values.got - values.truth, others)
+            is_lost &= error > np.minimum(_rms(noise, others), FARTHEST * _rms(values.truth, others))
         if (found := is_lost & (_rms(distance, others) > as_eager * scale)).any():
             place = _slice_at(found.argmax(), found.shape, others)
             return replace(_at(place, whole, values, 2.0, 0.0, from_eager=True), lost=True)

@@ -4,9 +4,10 @@ import copy
 import pickle
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from firstbad.locate.graph import Graph, Problem
 from firstbad.locate.leaves import Nothing, Opaque, leaves
 from firstbad.locate.sources import shorten, user_line
 from firstbad.locate.trial import CLEARLY_WRONG, Trial
-from firstbad.torch_compat import mark_dynamic, new_graph_caches
+from firstbad.monitor import monitoring
+from firstbad.torch_compat import compiled_call, compiled_entry, mark_dynamic, new_graph_caches, not_compiling
 from firstbad.torch_graphs.graph import TapeGraph
 from firstbad.torch_graphs.problem import INPUT, MOST_NAMED, Call, TorchProblem
 from firstbad.torch_graphs.shadow import Shadow
@@ -48,13 +50,18 @@ class Resized:
 class TorchModel(TorchProblem):
     compiled_with: Mapping[str, Mapping[str, Any]] = {}  # the settings of each module that came compiled
     uncompiling: Sequence[str] = ()  # the code that turns the user's object into `model`
+    calls_compiled: Mapping[str, Any] | None = (
+        None  # the settings of the first compiled function that it calls
+    )
     resized: Resized | None = None
 
     def check_reference(self) -> None:
         """Raise SetupError for a model that no backend could be judged on."""
         generators = _generators()
         try:
-            expected = self.expected()
+            with monitoring(self._note_compiled) as monitor:
+                monitor(compiled_entry())
+                expected = self.expected()
         except Exception as error:
             failure = Failure.of(error)
             source, _ = user_line(failure.trace)
@@ -76,12 +83,16 @@ class TorchModel(TorchProblem):
         if len(self.calls) - 1 in self._python_writes:
             self._call_in_turn(3)  # Dynamo takes a number for a variable only once it has changed
 
+    def _note_compiled(self, frame: FrameType) -> None:
+        if self.calls_compiled is None and (found := compiled_call(frame)):
+            self.calls_compiled = found[1]
+
     def _call_in_turn(self, count: int) -> None:
         """Have at least that many calls, each of which finds the state that the last one left."""
         if len(self.calls) >= count and not self.starts_afresh:
             return
         before = self.calls, self._expected, self.starts_afresh
-        self.calls = self.calls + self.calls[:1] * (count - len(self.calls))
+        self.calls = self.calls + [_with_other_values(self.calls[0])] * (count - len(self.calls))
         self._expected, self.starts_afresh = None, False
         try:
             self.expected()
@@ -126,7 +137,7 @@ class TorchModel(TorchProblem):
     def _visits(self) -> list[list[Visit]]:
         visits = []
         for call in map(fresh, self.calls):
-            with restoring(self.model), torch.no_grad(), _visiting(self.model) as found:
+            with restoring(self.model), torch.no_grad(), not_compiling(), _visiting(self.model) as found:
                 self.model(*call.args, **call.kwargs)
             visits.append(found)
         return visits
@@ -171,6 +182,15 @@ class TorchModel(TorchProblem):
             name: trial for name, trial in guilty.items() if not any(x.startswith(f"{name}.") for x in guilty)
         }
         return {name: trial for name, trial in innermost.items() if trial.excess > CLEARLY_WRONG} or innermost
+
+
+def _with_other_values(call: Call) -> Call:
+    """The same values twice can hide a lost state, as in attention. Masks and ids stay as they are."""
+    for tensor in (call := fresh(call)).tensors().values():
+        with suppress(RuntimeError):  # such as an expanded tensor
+            if tensor.is_floating_point() and (tensor != tensor.round()).any():
+                tensor.detach().mul_(0.875)
+    return call
 
 
 @contextmanager

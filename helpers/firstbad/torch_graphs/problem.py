@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,14 @@ from firstbad.locate.backend import Backend
 from firstbad.locate.expected import AFTER_THE_CALL, Expected, Leaves
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.leaves import Nothing, Opaque, is_array, leaves
-from firstbad.torch_compat import dynamic_dims, forget_compile_threads, mark_dynamic, new_graph_caches, unmark
+from firstbad.torch_compat import (
+    dynamic_dims,
+    forget_compile_threads,
+    mark_dynamic,
+    new_graph_caches,
+    not_compiling,
+    unmark,
+)
 from firstbad.torch_graphs.python_state import PythonState
 from firstbad.torch_graphs.reference import expect, expect_of_a_piece
 from firstbad.torch_graphs.shadow import Shadow
@@ -23,9 +31,12 @@ from firstbad.torch_graphs.state import (
     state_of,
     tensors_in,
     watch_for_writes,
+    watch_output,
+    watch_plain_inputs,
 )
 
 STATE, INPUT = f"{AFTER_THE_CALL}model.", AFTER_THE_CALL
+OVERWRITE = f"{AFTER_THE_CALL}a write to the output of the call before"
 MOST_NAMED = 8
 
 
@@ -36,6 +47,9 @@ class Call:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return tensors_in(self.args, "args") | tensors_in(self.kwargs, "kwargs")
+
+    def watch(self) -> Callable[[], dict[str, Any]]:
+        return watch_plain_inputs(vars(self))
 
 
 class TorchProblem:
@@ -56,6 +70,7 @@ class TorchProblem:
         self._expected: list[Expected] | None = None
         self._changed: set[str] = set()  # the state that eager writes to
         self._python_writes: set[int] = set()  # the calls in which it changes a counter, a list or the like
+        self._reuses_outputs = False
 
     def expected(self) -> list[Expected]:
         if self._expected is None:
@@ -65,19 +80,22 @@ class TorchProblem:
     def run_eager(self, shadow: Shadow) -> Iterator[Leaves]:
         for calls in [[call] for call in self.calls] if self.starts_afresh else [self.calls]:
             with restoring(self.model) as shadow.before_write, torch.no_grad():
+                is_overwritten = watch_output(None)
                 for number, call in enumerate(map(fresh, calls)):
-                    before, in_python = state_of(self.model), PythonState(self.model)
-                    with shadow:
+                    before, in_python, changes = state_of(self.model), PythonState(self.model), call.watch()
+                    with not_compiling(), shadow:
                         output = self.model(*call.args, **call.kwargs)
+                    self._reuses_outputs |= is_overwritten()
+                    is_overwritten = watch_output(output if number + 1 < len(calls) else None)
                     state = state_of(self.model)
                     self._changed |= {
                         name
                         for name, tensor in state.items()
                         if before.get(name) is not tensor or shadow.wrote_to(tensor)
                     }
-                    if in_python.has_changed():
+                    if in_python.has_changed() or any(map(shadow.wrote_to, in_python.tensors)):
                         self._python_writes.add(number)
-                    yield self.leaves_of(output, call, state)
+                    yield self.leaves_of(output, call, state, changes())
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
@@ -88,17 +106,46 @@ class TorchProblem:
             self.remarks = backend.remarks(compiled)
             # After the build, which may fold or quantise the weights as it likes.
             written = watch_for_writes({k: x for k, x in _state(model, compiled).items() if k in own})
+            is_overwritten = watch_output(None)
             for call, wanted in zip(map(fresh, self.calls), expected, strict=True):
                 if backend.compiles_each_shape:
                     unmark(call.tensors().values())
+                changes = call.watch()
                 output = compiled(*call.args, **call.kwargs)
-                state = _state(model, compiled)
-                found = self.leaves_of(output, call, state)
+                state, changed = _state(model, compiled), {} if self.stateless else changes()
+                out_of_sight = self._out_of_sight(backend)
+                found = self.leaves_of(
+                    output, call, {k: x for k, x in state.items() if k not in out_of_sight}, changed
+                )
                 found = {k: x for k, x in found.items() if k in wanted.eager or not k.startswith(INPUT)}
+                found |= {k: x for k, x in wanted.eager.items() if _state_in(k, out_of_sight)}
                 if backend.flattens:
                     found = self._with_eagers_names(output, found, wanted.eager, backend)
                 found |= {f"{AFTER_THE_CALL}a write to model.{x}": "a write" for x in written(state)}
+                found |= {
+                    f"{INPUT}a write to {x}": "a write" for x in changed if INPUT + x not in wanted.eager
+                }
+                if is_overwritten() and not self._reuses_outputs:
+                    found[OVERWRITE] = "a write"
+                is_overwritten = watch_output(output if len(self.calls) > 1 else None)
                 yield {name: frozen(leaf) for name, leaf in found.items()}
+
+    def _out_of_sight(self, backend: Backend) -> set[str]:
+        """The state that this build does not show. Only the outputs of later calls can judge it."""
+        if "exporting" not in backend.traces_as or self.stateless:
+            return set()
+        registered = chain(
+            self.model.named_buffers(remove_duplicate=False),
+            self.model.named_parameters(remove_duplicate=False),
+        )
+        names = self._changed - (set() if backend.hides_state else dict(registered).keys())
+        if names:
+            listed = ", ".join(sorted(names)[:MOST_NAMED])
+            self._remark(f"The build does not show the state {listed}, so the next call's outputs judge it.")
+        return names
+
+    def _remark(self, text: str) -> None:
+        self.remarks = list(dict.fromkeys([*self.remarks, text]))
 
     def _with_eagers_names(
         self, output: Any, found: Leaves, eager: Leaves, backend: Backend
@@ -120,8 +167,9 @@ class TorchProblem:
         if kept is None:
             return dict(found)
         if dropped := [name for name in names if name not in kept]:
-            remark = f"Not compared, since the build returns no such part: {', '.join(dropped[:MOST_NAMED])}."
-            self.remarks = list(dict.fromkeys([*self.remarks, remark]))
+            self._remark(
+                f"Not compared, since the build returns no such part: {', '.join(dropped[:MOST_NAMED])}."
+            )
         return (
             {name: eager[name] for name in names} | dict(zip(kept, outputs.values(), strict=True)) | effects
         )
@@ -162,14 +210,16 @@ class TorchProblem:
                 shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
         return shapes.dynamic_shapes(self.model, call.args, call.kwargs)
 
-    def leaves_of(self, output: Any, call: Call, state: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def leaves_of(
+        self, output: Any, call: Call, state: dict[str, torch.Tensor], changed: dict[str, Any]
+    ) -> dict[str, Any]:
         found = leaves(output)
         if self.names is not None and len(found) == len(self.names):
             found = dict(zip(self.names, found.values(), strict=True))
         if self.stateless:
             return found
         effects = {STATE + name: state[name] for name in sorted(self._changed) if name in state}
-        effects |= {INPUT + name: tensor for name, tensor in call.tensors().items()}
+        effects |= {INPUT + name: x for name, x in (call.tensors() | changed).items()}
         return found | {path: leaf for name, x in effects.items() for path, leaf in leaves(x, name).items()}
 
 
@@ -189,6 +239,10 @@ def cast(
 def _state(model: torch.nn.Module, compiled: Any) -> dict[str, torch.Tensor]:
     """A backend may keep the state in a module of its own."""
     return state_of(model) | (state_of(compiled) if isinstance(compiled, torch.nn.Module) else {})
+
+
+def _state_in(leaf: str, names: set[str]) -> bool:
+    return leaf.startswith(STATE) and leaf.removeprefix(STATE) in names
 
 
 def _words(name: str) -> list[str]:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import CellType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from firstbad.locate.leaves import children
@@ -36,14 +37,27 @@ class PythonState:
         held += [value for *_, value in (*self._cells, *self._globals) if not callable(value)]
         held += [getattr(each, "__self__", each) for each in functions]  # a model that is any other object
         self._containers = [(each, _contents(each)) for each in _containers_in(held)]
+        self._registered = {id(module._buffers) for module in self.attributes}
+        inside = [x for each, old in self._containers if id(each) not in self._registered for x in old]
+        beside = [value for *_, value in (*self._cells, *self._globals)]
+        self._arrays = [
+            (x, x.copy()) for x in (*held, *inside) if type(x) is np.ndarray and x.flags.writeable
+        ]
+        # Those that are no module's own attribute, so that an export or a report has no name for them.
+        self.tensors = [x for x in (*inside, *beside) if isinstance(x, torch.Tensor)]
 
     def has_changed(self) -> bool:
-        """One tensor in the place of another does not count: that is the model's state of tensors."""
-        pairs = [(_contents(_attributes(module)), _contents(old)) for module, old in self.attributes.items()]
+        """A module's own tensors do not count: they are compared one by one."""
+        pairs = [(_shape_of(_attributes(module)), _shape_of(old)) for module, old in self.attributes.items()]
         pairs += [([cell.cell_contents], [old]) for cell, old in self._cells]
         pairs += [([names.get(name)], [old]) for names, name, old in self._globals]
-        pairs += [(_contents(container), old) for container, old in self._containers]
-        return not all(len(now) == len(old) and all(map(_is_alike, now, old)) for now, old in pairs)
+        pairs += [
+            (_contents(container), old)
+            for container, old in self._containers
+            if id(container) not in self._registered
+        ]
+        is_same = all(len(now) == len(old) and all(map(_is_alike, now, old)) for now, old in pairs)
+        return not is_same or any(now.tobytes() != old.tobytes() for now, old in self._arrays)
 
     def restore(self) -> None:
         for module, known in self.attributes.items():
@@ -56,6 +70,8 @@ class PythonState:
             names[name] = value
         for container, contents in self._containers:
             _refill(container, contents)
+        for array, old in self._arrays:
+            np.copyto(array, old)
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -98,9 +114,12 @@ def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
+def _shape_of(attributes: dict[str, Any]) -> list[Any]:
+    """The contents, with every tensor alike."""
+    return [torch.Tensor if isinstance(x, torch.Tensor) else x for x in _contents(attributes)]
+
+
 def _is_alike(now: Any, old: Any) -> bool:
-    if isinstance(now, torch.Tensor):
-        return isinstance(old, torch.Tensor)
     return now is old or (type(now) is type(old) and isinstance(now, int | float | str) and now == old)
 
 

@@ -81,21 +81,22 @@ class Shadow(TorchDispatchMode):
     def of(self, value: Any) -> Any:
         if not has_shadow(value):
             return value
-        dtype, flat = self._copies.get(value.untyped_storage(), (None, None))
-        if dtype != value.dtype or flat.numel() * value.element_size() != value.untyped_storage().nbytes():
+        kind, flat = self._copies.get(value.untyped_storage(), (None, None))
+        if kind != _kind_of_storage(value):
             return value.detach().to(WIDER[value.dtype])  # not kept: weights would triple the memory
-        return flat.as_strided(value.shape, value.stride(), value.storage_offset())
+        if value.is_complex():
+            flat = flat[: len(flat) // 2 * 2].view(torch.complex128)
+        wide = flat.as_strided(value.shape, value.stride(), value.storage_offset())
+        return wide.conj() if value.is_conj() else wide._neg_view() if value.is_neg() else wide
 
     def wrote_to(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._written
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage()
-        length = storage.nbytes() // tensor.element_size()
-        dtype, flat = self._copies.get(storage, (None, None))
-        if dtype != tensor.dtype or flat.numel() != length:
-            whole = tensor.detach().as_strided((length,), (1,), 0)
-            self._copies[storage] = tensor.dtype, whole.to(WIDER[tensor.dtype], copy=True)
+        storage, kind = tensor.untyped_storage(), _kind_of_storage(tensor)
+        if self._copies.get(storage, (None, None))[0] != kind:
+            whole = tensor.new_empty(0, dtype=tensor.dtype.to_real()).set_(storage)
+            self._copies[storage] = kind, whole.to(torch.float64, copy=True)
         return self.of(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -188,6 +189,11 @@ class Shadow(TorchDispatchMode):
             exact = torch.where(tensor.isfinite() & exact.isfinite(), exact, tensor)
         if 0 not in tensor.stride() or tensor.is_contiguous():
             self._keep(tensor).copy_(exact.detach())
+
+
+def _kind_of_storage(tensor: torch.Tensor) -> tuple[torch.dtype, int]:
+    """The same for a complex tensor as for its real and imaginary parts, which are views of it."""
+    return tensor.dtype.to_real(), tensor.untyped_storage().nbytes()
 
 
 def _attention(

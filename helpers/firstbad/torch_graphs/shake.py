@@ -64,6 +64,10 @@ class Shake:
         if name in SUMS or name in SCANS:  # a plain loop loses more than eager's pairwise sums do
             terms = max(x.shape, default=1) if name in SCANS else x.numel() / max(tensor.numel(), 1)
             size = wide.abs() * min(share, SHAKE["float32"]) * math.sqrt(terms) / 16
+        elif name == "_euclidean_dist" or (name == "_cdist_forward" and args[2] == 2):
+            # It is the root of x² + y² - 2xy, which cancels where two points are near.
+            squares = x.square().sum(-1)[..., None] + args[1].square().sum(-1)[..., None, :]
+            size = (wide.square() + share * squares).sqrt() - wide
         elif name in BOUNDED:
             size = slack
         elif name in SPELT_OUT:

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from firstbad.locate.leaves import parts
@@ -42,13 +43,41 @@ def watch_for_writes(state: dict[str, torch.Tensor]) -> Callable[[dict[str, torc
     """Returns a function that names the tensors that differ in a later state."""
 
     def summary(tensor: torch.Tensor) -> torch.Tensor:
-        """Parameters are too large to copy."""
-        is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.element_size() > 1
-        return tensor.detach().sum(-1) if is_weight else tensor.detach().clone()
+        """Parameters are too large to copy. Sums along two axes show values that only changed places."""
+        x = tensor.detach()
+        is_weight = isinstance(tensor, torch.nn.Parameter) and x.element_size() > 1 and x.ndim > 1
+        return torch.cat([x.sum(axis).flatten() for axis in (0, -1)]) if is_weight else x.clone()
 
     plain = (torch.Tensor, torch.nn.Parameter)
     before = {name: summary(x) for name, x in state.items() if type(x) in plain and x.layout == torch.strided}
     return lambda later: [x for x in before if x in later and not same(before[x], summary(later[x]))]
+
+
+def watch_plain_inputs(inputs: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    """Returns a function that gives those numbers, strings and NumPy arrays in them that have changed."""
+
+    def now() -> dict[str, Any]:
+        found = (each for name, value in inputs.items() for each in parts(value, name))
+        return {name: copy.copy(x) for name, x in found if isinstance(x, int | float | str | np.ndarray)}
+
+    before = now()
+    return lambda: {name: x for name, x in now().items() if name not in before or not same(before[name], x)}
+
+
+def watch_output(output: Any) -> Callable[[], bool]:
+    """Returns a function that says whether it has been overwritten."""
+    before = [
+        (x, copy.copy(frozen(x))) for _, x in parts(output, "") if type(x) in (torch.Tensor, np.ndarray)
+    ]
+
+    def is_overwritten() -> bool:
+        with suppress(
+            RuntimeError
+        ):  # torch refuses to read what a CUDA graph has reused, so nobody is misled
+            return not all(same(now, old) for now, old in before)
+        return False
+
+    return is_overwritten
 
 
 @contextmanager
@@ -64,7 +93,7 @@ def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
     hooks = [(each, set(each)) for x in model.modules() for each in (x._forward_pre_hooks, x._forward_hooks)]
     saved = {
         id(each): (each, each.detach().clone())
-        for each in tensors_in(held, "").values()
+        for each in tensors_in([held, in_python.tensors], "").values()
         if not isinstance(each, torch.nn.Parameter) and not each.is_meta
     }
     parameters = {
@@ -104,6 +133,8 @@ def own_random_state() -> Any:
 
 
 def same(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
     if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return type(a) is type(b) and (a == b or a != a)
     if a.shape != b.shape or a.dtype != b.dtype or a.is_meta or b.is_meta:

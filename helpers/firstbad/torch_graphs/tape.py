@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.locate.shareable import literals_in
 from firstbad.locate.sources import user_line
+from firstbad.torch_compat import not_compiling
 from firstbad.torch_graphs.places import Place, locating
 from firstbad.torch_graphs.problem import Call
 from firstbad.torch_graphs.shadow import written_by
@@ -216,7 +217,7 @@ def record(model: torch.nn.Module, call: Call) -> Tape:
     with restoring(model) as before_write, torch.no_grad(), locating(model, sys._getframe()) as here:
         recorder = _Recorder(model, call, before_write, here)
         before = state_of(model)
-        with recorder:
+        with not_compiling(), recorder:
             if is_loaded_program(model):
                 flat = torch.utils._pytree.tree_leaves((call.args, call.kwargs))
                 output = _LoadedProgram(model, recorder).run(*flat, enable_io_processing=False)
