@@ -4,6 +4,7 @@ import copy
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -190,7 +191,7 @@ def test_it_works_after_this_process_has_used_its_threads():
     ("model", "said"),
     [
         (Host(b=nn.Dropout()).train(), "random"),
-        (Host(b=lambda x: x + random.random()), "random"),
+        (Host(b=lambda x: x + np.random.random()), "random"),
         (Host(b=lambda x: x[..., :5]), "fails in eager"),
         (lambda x: None, "nothing to compare"),
     ],
@@ -303,3 +304,27 @@ def test_a_search_that_dies_is_told_from_one_that_finds_nothing(monkeypatch):
 
     diagnosis = diagnose(nn.ReLU(), (torch.randn(4),), backend=off_by_one)
     assert diagnosis.notes[-2:] == ["The search for a repro died (SIGABRT).", "No workaround was found."]
+
+
+def test_every_operator_of_python_is_cut_and_written_into_a_repro(tmp_path):
+    def operators(x):
+        x, n = x.abs() + 1, (x * 4).abs().long() + 1
+        x **= 2
+        x //= 0.5
+        x %= 7
+        n <<= 1
+        n ^= 5
+        whole = (n >> 1) + (1 << n % 4) + (3 & n) + (n | 2) + ~n + 9 // (n + 1) + 9 % (n + 1)
+        return (x**2 + 2**x + 2 / (+x + 1) - reversed(x) + abs(-x) + whole).sin()
+
+    def backend(model, args):
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        graph = make_fx(model)(*args)
+        needs = ("aten.pow_", "floor_divide_", "ilshift", "rshift", "pow.Scalar", "flip", "aten.sin")
+        assert not all(name in graph.code for name in needs), "no kernel for this fusion"
+        return graph
+
+    found = diagnose(Host(b=operators), inputs(), backend=backend, progress=False)
+    assert [each.module for each in found.culprits] == ["blocks.b"] and found.repro.confirmed
+    assert "pow_(2)" in found.repro.script and "2 ** " in found.repro.script

@@ -1,5 +1,6 @@
 """What a call leaves behind: in the model, in its inputs and in earlier outputs."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -117,3 +118,8 @@ def test_a_weight_whose_values_change_places(axes, expected):
         return lambda x: (model(x), model.weight.copy_(model.weight.flip(axes)))[0]
 
     assert outcome(nn.Linear(8, 8), backend=backend) == expected
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("export", "wrong"), (itself, "clean")])
+def test_pythons_random_numbers_are_the_same_on_both_sides(backend, expected):
+    assert outcome(lambda x: x * random.random(), backend=backend) == expected

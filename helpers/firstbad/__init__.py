@@ -7,6 +7,8 @@ from typing import Any
 _HOMES = {
     "Diagnosis": "firstbad.diagnosis.result",
     "diagnose": "firstbad.diagnosis.api",
+    "assert_clean": "firstbad.diagnosis.api",
+    "watch": "firstbad.watching.api",
     "check_fake_kernels": "firstbad.checks.fake_kernels",
     "check_index_bounds": "firstbad.checks.index_bounds",
     "index_bounds": "firstbad.checks.index_bounds",

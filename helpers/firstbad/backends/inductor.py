@@ -17,11 +17,11 @@ NO_CACHE = {"fx_graph_cache": False}  # AOTAutograd's cache is built on this one
 LAST_STAGES = {"inductor": "cache", "eager": "tracing", "aot_eager": "decomposition"}
 NO_PASSES = ("pattern_matcher", "use_pre_grad_passes", "use_joint_graph_passes", "use_post_grad_passes")
 # Switches that change little else.
-NARROW = {
+NARROW: dict[str, dict[str, Any]] = {
     "Turn off Inductor's pattern matching.": {"pattern_matcher": False},
     "Make Inductor round where eager rounds.": {"emulate_precision_casts": True},
 }
-BROAD = {
+BROAD: dict[str, dict[str, Any]] = {
     "Keep Inductor from fusing kernels.": {"max_fusion_size": 1},
     "Turn off Inductor's vector instructions.": {"cpp.simdlen": 1},
     "Turn off Inductor's late graph passes.": {"use_post_grad_passes": False},
@@ -83,14 +83,14 @@ class Inductor(TorchBackend):
         return [
             ("tracing", self._handing_to("eager")),
             ("decomposition", self._handing_to("aot_eager_decomp_partition")),
-            ("code generation", self._with(NO_CACHE | _options(dict.fromkeys(NO_PASSES, False)))),
+            ("code generation", self._with(NO_CACHE | known_options(dict.fromkeys(NO_PASSES, False)))),
             ("graph pass", self._with(NO_CACHE)),
         ]
 
     def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
         def mending(switches: dict[str, Any]) -> Iterator[tuple[str, Backend]]:
             for sentence, options in switches.items() if self.compiler == "inductor" else ():
-                if _options(options) and suspects.mended_by(variant := self._with(options)):
+                if known_options(options) and suspects.mended_by(variant := self._with(options)):
                     yield sentence, variant
 
         # A module that is left in eager breaks the graph.
@@ -167,7 +167,7 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise SetupError(f"torch.compile refuses these options: {str(error).splitlines()[0]}") from error
 
 
-def _options(wanted: dict[str, Any]) -> dict[str, Any]:
+def known_options(wanted: dict[str, Any]) -> dict[str, Any]:
     """Those that this release has."""
     import torch._inductor
 

@@ -9,6 +9,7 @@ from firstbad.cli.diagnose import diagnose, new
 from firstbad.cli.envs import envs, lab
 from firstbad.cli.init import init
 from firstbad.cli.run import report, run
+from firstbad.cli.watch import watch
 from firstbad.errors import SetupError
 
 
@@ -31,7 +32,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[run, diagnose, bisect, new, report, envs, lab, init],
+    commands=[run, diagnose, watch, bisect, new, report, envs, lab, init],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="firstbad")

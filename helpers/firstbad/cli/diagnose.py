@@ -23,8 +23,8 @@ INSIDE = "FIRSTBAD_INSIDE_ENV"  # set once the command runs in the environment t
 @click.option(
     "--backend",
     metavar="NAME",
-    help="inductor (the default), export, onnxruntime (the default for .onnx), tensorrt, torch-tensorrt, "
-    "decode or eager.",
+    help="inductor (the default), aot-inductor, export, onnxruntime (the default for .onnx), tensorrt, "
+    "torch-tensorrt, decode or eager.",
 )
 @click.option(
     "--reference",

@@ -42,9 +42,10 @@ def diagnose(
 
     model: a torch.nn.Module, a function, or a MODEL as the command line takes it.
     args: a tuple, a dict of keywords, or a list of those to try in order on one dynamic build.
-    backend: "inductor" (the default), "export", "onnxruntime", "tensorrt", "torch-tensorrt", "decode",
-        "eager", or your own callable. That takes (model), (model, args) or (model, args, kwargs), and
-        returns what to call instead.
+        A DataLoader or another iterable of batches counts as such a list.
+    backend: "inductor" (the default), "aot-inductor", "export", "onnxruntime", "tensorrt", "torch-tensorrt",
+        "decode", "eager", or your own callable. That takes (model), (model, args) or
+        (model, args, kwargs), and returns what to call instead.
     options: for torch.compile, its `backend`, `mode`, `dynamic` and `fullgraph` and any of Inductor's own.
         They add to those of a model that is already compiled. For "tensorrt", the builder's settings,
         and for "torch-tensorrt", those of its `compile`.
@@ -93,6 +94,23 @@ def diagnose(
     if isinstance(result, Died):
         result = _interrupted(latest, f"The process died ({result.cause}) while {status.doing}.")
     return replace(result, private=private, seconds=round(time.monotonic() - started, 1))
+
+
+class NotClean(AssertionError):
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        super().__init__(diagnosis)
+        self.diagnosis = diagnosis
+
+
+def assert_clean(
+    model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Diagnosis:
+    """`diagnose`, for a test. Any other outcome raises an AssertionError, whose `diagnosis` says why."""
+    __tracebackhide__ = True
+    diagnosis = diagnose(model, args, kwargs, **{"progress": False, **options})
+    if diagnosis.outcome != "clean":
+        raise NotClean(diagnosis)
+    return diagnosis
 
 
 def _dtype_name(dtype: Any) -> str | None:

@@ -97,7 +97,10 @@ def _explain(
             culprits[at] = replace(kernel, outcome=culprits[at].outcome)
             notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
     found = replace(
-        found, culprits=culprits, rows=_rows(search, faults) or found.rows, notes=list(dict.fromkeys(notes))
+        found,
+        culprits=_once_each(culprits),
+        rows=_rows(search, faults) or found.rows,
+        notes=list(dict.fromkeys(notes)),
     )
     yield found
     if request.locate_only:
@@ -107,7 +110,7 @@ def _explain(
     stages = {kind: stage_of(bench, model, fault) for kind, fault in kinds.items()}
     each = [stages[tuple(node.op for node in fault.nodes)] for fault in faults]
     staged = [replace(x, stage=x.stage or stage) for x, stage in zip(culprits, each, strict=True)]
-    found = replace(found, culprits=staged)
+    found = replace(found, culprits=_once_each(staged))
     yield found
     main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
     results = lab.meanwhile(
@@ -122,6 +125,14 @@ def _explain(
     yield found
 
 
+def _once_each(culprits: Sequence[Culprit]) -> list[Culprit]:
+    """A line in a loop is one culprit, however often it runs."""
+    first: dict[Any, Culprit] = {}
+    for each in culprits:
+        first.setdefault((each.module, each.source or id(each), tuple(each.ops), each.outcome), each)
+    return list(first.values())
+
+
 def _module(fault: Fault) -> str | None:
     is_unnamed = not any(node.scope for node in fault.nodes)
     return module_of(fault.nodes) if fault.module is None or (fault.nodes and is_unnamed) else fault.module
@@ -133,7 +144,9 @@ def _culprit(fault: Fault) -> Culprit:
     # Each module that a guilty one calls was cleared, so their lines are innocent.
     own = [node for node in working if fault.module is None or (module_of([node]) or "") == fault.module]
     lines = Counter((node.source, node.code) for node in reversed(own) if node.source)
-    source, code = lines.most_common(1)[0][0] if lines else (None, "")
+    # Where only the module is proven, any one of its lines may be innocent.
+    is_proven = len(lines) == 1 or (lines and fault.module is None)
+    source, code = lines.most_common(1)[0][0] if is_proven else (None, "")
     return Culprit(
         _module(fault),
         list(dict.fromkeys(ops))[:MOST_OPS],

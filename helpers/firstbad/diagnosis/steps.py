@@ -18,6 +18,7 @@ def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
     model = request.load()
     compiled_with = getattr(model, "compiled_with", {})
     backend, notes = with_the_models_settings(request.backend, compiled_with, request.backend_is_named)
+    backend.check()
     lab = Lab(backend, tell)
     if can_fork():
         tempfile.tempdir = request.scratch

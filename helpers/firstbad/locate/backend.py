@@ -65,6 +65,9 @@ class Backend:
         """The packages to import."""
         return self.packages
 
+    def check(self) -> None:
+        """Raise SetupError for settings that it cannot take, which must not pass for a crash."""
+
     def remarks(self, compiled: Any) -> list[str]:
         """What the user should know of a build."""
         return []

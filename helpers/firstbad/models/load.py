@@ -4,13 +4,15 @@ import importlib.util
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice, takewhile
+from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstbad.errors import SetupError, unknown
 from firstbad.limits import CALLS
+from firstbad.locate.leaves import is_array
 from firstbad.locate.sources import shorten
 from firstbad.models.forms import existing, is_pretrained
 
@@ -84,23 +86,32 @@ def _users_code(run: Callable[[], Any], path: Path) -> Any:
 def _load_program(path: Path) -> tuple[Any, Any]:
     import torch
 
-    from firstbad.torch_compat import mark_dynamic
-    from firstbad.torch_graphs.problem import Call
-
     try:
         program = torch.export.load(path)
     except Exception as error:
         advice = "Save it with torch.export.save, from this release of torch."
         raise SetupError(f"{path.name} cannot be loaded ({type(error).__name__}). {advice}") from error
+    return of_program(program)
+
+
+def of_program(program: Any) -> tuple[Any, Any]:
+    """An exported program's module, and its example with the dynamic dimensions marked."""
+    import torch
+
+    from firstbad.torch_compat import mark_dynamic
+    from firstbad.torch_graphs.problem import Call
+    from firstbad.torch_graphs.state import fresh
+
     if not program.example_inputs:
         return program.module(), None
+    inputs = fresh(program.example_inputs)
     placeholders = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
-    examples = torch.utils._pytree.tree_leaves(program.example_inputs)
+    examples = torch.utils._pytree.tree_leaves(inputs)
     for name, example in zip(program.graph_signature.user_inputs, examples, strict=False):
         if isinstance(example, torch.Tensor):
             sizes = placeholders[name].meta["val"].shape
             mark_dynamic(example, [dim for dim, size in enumerate(sizes) if not isinstance(size, int)])
-    return program.module(), Call(*program.example_inputs)
+    return program.module(), Call(*inputs)
 
 
 def as_module(model: Any) -> "torch.nn.Module":
@@ -124,6 +135,16 @@ def as_module(model: Any) -> "torch.nn.Module":
     return Function().eval()
 
 
+def _batches(source: Iterable[Any]) -> list[Any]:
+    """A DataLoader gives a list for the arguments of a call, or a bare tensor. It may reuse their memory."""
+    from firstbad.torch_graphs.state import fresh
+
+    if hint := length_hint(source):
+        CALLS.check(hint, "The iterable of inputs")
+    batches = (fresh(each) for each in islice(source, CALLS.most + 1))
+    return [tuple(x) if isinstance(x, list) else (x,) if is_array(x) else x for x in batches]
+
+
 def as_calls(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list["Call"]:
     import torch
 
@@ -139,6 +160,9 @@ def as_calls(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list["Call
         what = type(each).__name__ if each is inputs else f"list of {type(each).__name__}"
         raise SetupError(f"The inputs are a {what}. They must be {INPUT_FORMS}.")
 
+    is_one_call = isinstance(inputs, tuple | Mapping | str | bytes) or is_array(inputs)
+    if isinstance(inputs, Iterable) and not (is_one_call or isinstance(inputs, list)):
+        inputs = _batches(inputs)
     if inputs is None or (isinstance(inputs, list) and not inputs):
         raise SetupError(f"There are no inputs. Give {INPUT_FORMS}.")
     CALLS.check(len(inputs) if isinstance(inputs, list) else 1, "The list of inputs")

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -45,6 +44,15 @@ class Resized:
 
     dims: str
     call: int | None  # the call that was added to vary them, if the model takes one
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(*args, **kwargs)
 
 
 class TorchModel(TorchProblem):
@@ -152,7 +160,13 @@ class TorchModel(TorchProblem):
         inner = self.model.get_submodule(module)
 
         def make() -> Problem:
-            part = TorchProblem(inner, mark_varying(list(filter(None, calls))), stateless=self.stateless)
+            # An export keeps a buffer that the outermost module replaces, and may lose an inner one's.
+            is_nested = any(name.startswith(f"{module}.") for name in self._changed)
+            part = TorchProblem(
+                _Holder(inner) if is_nested else inner,
+                mark_varying(list(filter(None, calls))),
+                stateless=self.stateless,
+            )
             part.starts_afresh = self.starts_afresh
             return part
 
@@ -232,4 +246,4 @@ def mark_varying(calls: Sequence[Call]) -> list[Call]:
 
 def _generators() -> Any:
     cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state().tolist(), cuda, random.getstate(), pickle.dumps(np.random.get_state())
+    return torch.get_rng_state().tolist(), cuda, pickle.dumps(np.random.get_state())

@@ -53,7 +53,7 @@ def _caller(outermost: FrameType | None) -> tuple[str | None, str]:
     found = None
     while frame and frame is not outermost:
         file = frame.f_code.co_filename
-        if _is_users(file):
+        if is_users(file):
             found = frame
             break
         if found is None and "/nn/modules/" in file:
@@ -67,7 +67,7 @@ def line_of(frame: FrameType, line: int) -> tuple[str, str]:
     return f"{file}:{line}", linecache.getline(file, line).strip()
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     if file.startswith(("<ipython", "<stdin", "<string")):
         return True
     return not file.startswith(NOT_THE_USERS) and (

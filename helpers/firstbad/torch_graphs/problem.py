@@ -1,6 +1,7 @@
 """A torch model with its calls: what eager gives, and what a backend gives."""
 
 import copy
+import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -102,7 +103,9 @@ class TorchProblem:
         loud = torch._dynamo.config.patch(suppress_errors=False)  # or a crash would fall back to eager
         with restoring(self.model), new_graph_caches(), loud, torch.no_grad():
             own = set() if self.stateless else state_of(self.model).keys() - self._changed
+            before = random.getstate()
             model, compiled = self.build(backend)
+            random.setstate(before)  # so that the calls draw what they drew in eager
             self.remarks = backend.remarks(compiled)
             # After the build, which may fold or quantise the weights as it likes.
             written = watch_for_writes({k: x for k, x in _state(model, compiled).items() if k in own})

@@ -1,6 +1,7 @@
 """What a model keeps in Python: counters, flags and containers, in its attributes or beside its code."""
 
 import inspect
+import random
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class PythonState:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.attributes = {module: _attributes(module) for module in model.modules()}
+        self._random = random.getstate()
         forwards = {inspect.getattr_static(type(module), "forward") for module in self.attributes}
         functions = [getattr(each, "written_as", each) for each in forwards if inspect.isfunction(each)]
         own = [x for x in functions if inspect.isfunction(x) and "-packages" not in x.__code__.co_filename]
@@ -49,6 +51,7 @@ class PythonState:
     def has_changed(self) -> bool:
         """A module's own tensors do not count: they are compared one by one."""
         pairs = [(_shape_of(_attributes(module)), _shape_of(old)) for module, old in self.attributes.items()]
+        pairs += [([random.getstate() == self._random], [True])]
         pairs += [([cell.cell_contents], [old]) for cell, old in self._cells]
         pairs += [([names.get(name)], [old]) for names, name, old in self._globals]
         pairs += [
@@ -60,6 +63,7 @@ class PythonState:
         return not is_same or any(now.tobytes() != old.tobytes() for now, old in self._arrays)
 
     def restore(self) -> None:
+        random.setstate(self._random)
         for module, known in self.attributes.items():
             for name in _attributes(module).keys() - known.keys():
                 del vars(module)[name]

@@ -3,8 +3,9 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -37,6 +38,27 @@ KERNELS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.co
 def changed_settings() -> list[str]:
     """Statements that set them as they are now. Paths and the user's code are left out."""
     return [*_numeric(), *_precisions(), *_compiler()]
+
+
+class Settings:
+    """Those of one moment, to put back for a while. A program often sets them around a single call."""
+
+    def __init__(self) -> None:
+        self.statements, self._configs = changed_settings(), {x: x.get_config_copy() for x in _configs()}
+        self._switches = {(get, put): _read(get, default) for get, put, default in SWITCHES}
+
+    @contextmanager
+    def again(self) -> Iterator[bool]:
+        """Yields whether all of them could be put back."""
+        with ExitStack() as undo:
+            for config, then in self._configs.items():
+                now = config.get_config_copy()
+                undo.enter_context(config.patch({name: x for name, x in then.items() if x != now[name]}))
+            for (getter, setter), then in self._switches.items():
+                if _read(getter, then) != then:
+                    undo.callback(put := attrgetter(setter)(torch.backends), not then)
+                    put(then)
+            yield changed_settings() == self.statements
 
 
 def _numeric() -> Iterator[str]:
@@ -81,9 +103,13 @@ def _read(name: str, default: object) -> object:
     return value() if callable(value) else value
 
 
+def _configs() -> list[Any]:
+    configs = (sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_functorch", "_inductor"))
+    return list(filter(None, configs))
+
+
 def _compiler() -> Iterator[str]:
-    configs = [sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_functorch", "_inductor")]
-    for config in filter(None, configs):
+    for config in _configs():
         own = [
             f"{config.__name__}.{name} = {value}"
             for name, value in PLAIN_SETTING.findall(config.codegen_config())

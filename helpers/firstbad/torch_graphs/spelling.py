@@ -128,6 +128,6 @@ def _is_method(function: Any) -> bool:
 
 def _defaults(function: Any) -> dict[str, Any]:
     """torch's Python functions hand on every default as a keyword."""
-    if not inspect.isfunction(function):
+    if not inspect.isfunction(inspect.unwrap(function)):  # `**` wraps a builtin, which has no signature
         return {}
     return {name: each.default for name, each in inspect.signature(function).parameters.items()}

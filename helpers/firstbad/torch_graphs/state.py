@@ -16,13 +16,16 @@ def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
     return {path: part for path, part in parts(value, name) if isinstance(part, torch.Tensor)}
 
 
-def fresh[T](value: T, shared: Iterable[Any] = ()) -> T:
-    """A copy that keeps strides, shared storage and dynamic marks, all of which clone() would lose."""
+def fresh[T](value: T, shared: Iterable[Any] = (), stand_in: Callable[[Any], Any] = lambda x: x) -> T:
+    """A copy that keeps strides, shared storage and dynamic marks, all of which clone() would lose.
+
+    What is `shared` is not copied: it has its `stand_in` in the copy.
+    """
     with_history = [each for each in tensors_in(value, "").values() if not each.is_leaf]
     detached = {id(each): copy.deepcopy(each.detach()) for each in with_history}
     for each in with_history:
         vars(detached[id(each)]).update(vars(each))
-    return copy.deepcopy(value, detached | {id(each): each for each in shared})
+    return copy.deepcopy(value, detached | {id(each): stand_in(each) for each in shared})
 
 
 def frozen(leaf: Any) -> Any:

@@ -173,7 +173,7 @@ class _Recorder(TorchFunctionMode):
                 writes=writes,
                 lowered=tuple(dict.fromkeys(str(op.overloadpacket) for op in primitives.ops)),
                 is_view=all(op.is_view for op in primitives.ops) and name not in READS_VALUE,
-                autocast=_autocast(),
+                autocast=autocast_now(),
                 place=self.place or self._here(),
                 literals=self._literals(nested_leaves(referred)),
             )
@@ -193,7 +193,7 @@ class _Recorder(TorchFunctionMode):
         return frozenset(found)
 
 
-def _autocast() -> tuple[str, torch.dtype] | None:
+def autocast_now() -> tuple[str, torch.dtype] | None:
     device = next((each for each in ("cuda", "cpu") if torch.is_autocast_enabled(each)), None)
     return (device, torch.get_autocast_dtype(device)) if device else None
 

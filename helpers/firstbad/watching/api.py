@@ -1,0 +1,140 @@
+"""`with firstbad.watch():`. It imports no torch, since a program may have to set things up before that."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, Self
+
+import wrapt
+
+from firstbad.diagnosis.result import Diagnosis
+from firstbad.errors import SetupError
+from firstbad.monitor import monitoring, stack_of
+from firstbad.records import Outcome
+
+MOST_MODELS = 32
+MODULES = (
+    "torch._dynamo",
+    "torch.export",
+    "torch.onnx",
+    "torch._inductor",
+    "torch_tensorrt.dynamo._compiler",
+)
+WORST_FIRST: tuple[Outcome, ...] = ("wrong", "crash", "error", "other", "skipped", "clean")
+NOTHING_SEEN = "Nothing compiled was called and nothing was exported, so there is nothing to judge."
+
+
+class Watch:
+    """Notes what is compiled or exported inside a `with` block, and diagnoses each as the block ends."""
+
+    def __init__(self, progress: bool) -> None:
+        self.diagnoses: list[Diagnosis] = []
+        self.gaps: list[str] = []  # what keeps the whole from being clean, beside those
+        self._progress, self._stack = progress, ExitStack()
+        self._monitor: Callable[[CodeType], None] | None = None
+        self._modules: dict[CodeType, str] = {}
+        self._sightings: dict[Any, Any] = {}
+        self._frames: dict[
+            Any, int
+        ] = {}  # the id of each sighting's last frame, which must not be kept alive
+
+    def __enter__(self) -> Self:
+        self._monitor = self._stack.enter_context(monitoring(self._note))
+        wrapt.register_post_import_hook(self._on_torch, "torch")
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.stop(error)
+        self.diagnose_each()
+
+    def _on_torch(self, _: Any) -> None:
+        for name in MODULES:
+            wrapt.register_post_import_hook(self._on_import, name)
+
+    def _on_import(self, module: Any) -> None:
+        from firstbad.torch_compat import entry_of
+
+        if self._monitor and (code := entry_of(module)):
+            self._modules[code] = module.__name__
+            self._monitor(code)
+
+    def _note(self, frame: FrameType, has_failed: bool = False) -> None:
+        if any(each.f_code in self._modules for each in stack_of(frame.f_back)):
+            return  # one exporter calls another, and the outer one stands for both
+        try:
+            from firstbad.watching.requests import READERS
+            from firstbad.watching.sightings import Sighting, identity
+
+            if not (asked := READERS[self._modules[frame.f_code]](frame)):
+                return
+            if (key := identity(asked)) not in self._sightings:
+                if len(self._sightings) == MOST_MODELS:
+                    raise SetupError(f"only the first {MOST_MODELS} models are judged")
+                self._sightings[key] = Sighting(asked, frame)
+            self._sightings[key].add(asked.call, past_the_limit=has_failed)
+            self._frames = {other: x for other, x in self._frames.items() if x != id(frame)} | {
+                key: id(frame)
+            }
+        except Exception as error:  # the program must run as it would
+            if (gap := f"A call was not kept: {str(error).partition('\n')[0]}.") not in self.gaps:
+                self.gaps.append(gap)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the program."""
+        self._monitor = None
+        self._stack.close()
+        if error is None or isinstance(error, KeyboardInterrupt):
+            return
+        frames = {id(x): x for x, _ in traceback.walk_tb(error.__traceback__) if x.f_code in self._modules}
+        if failed := next((key for key, frame in self._frames.items() if frame in frames), None):
+            self._sightings[failed].error = f"{type(error).__name__}: {str(error).strip().partition('\n')[0]}"
+            if self._sightings[failed].is_incomplete:
+                self._note(frames[self._frames[failed]], has_failed=True)
+        else:
+            self.gaps.append(
+                f"The program ended with {type(error).__name__}, so what came after was not seen."
+            )
+
+    def diagnose_each(self, then: Callable[[Diagnosis], object] = lambda _: None) -> None:
+        if not (self._sightings or self.gaps):
+            self.gaps.append(NOTHING_SEEN)
+        while self._sightings:
+            self.diagnoses.append(self._sightings.pop(next(iter(self._sightings))).diagnose(self._progress))
+            then(self.diagnoses[-1])
+
+    @property
+    def outcome(self) -> Outcome:
+        """The worst one. It is `clean` only if all that the program ran was judged."""
+        found = {each.outcome for each in self.diagnoses}
+        is_whole = self.diagnoses and not (self.gaps or self._sightings)
+        return next(x for x in WORST_FIRST if x in found or (x == "other" and not is_whole))
+
+    @property
+    def exit_code(self) -> int:
+        return Diagnosis(self.outcome, "").exit_code
+
+    def save(self, folder: str | Path) -> Path:
+        """Write index.html, and a folder for each diagnosis. Returns the page's path."""
+        from firstbad.watching.files import save
+
+        return save(self.outcome, self.diagnoses, self.gaps, Path(folder))
+
+    def __repr__(self) -> str:
+        return "\n\n".join([*(f"== {x.model} on {x.backend} ==\n{x!r}" for x in self.diagnoses), *self.gaps])
+
+    def _repr_html_(self) -> str:
+        from firstbad.watching.files import render
+
+        return render("watch.html", self.outcome, self.diagnoses, self.gaps)
+
+
+def watch(progress: bool = True) -> Watch:
+    """Diagnose each model that a `with` block compiles or exports, on the inputs that it really gets.
+
+    with firstbad.watch() as watched:
+        ...
+    watched.outcome, watched.diagnoses, watched.save("outputs/my_program")
+    """
+    return Watch(progress)
