@@ -156,6 +156,19 @@ def test_an_exports_dynamic_dimensions_are_tried(step, outcome):
     assert outcomes(watched) == [("export", outcome)]
 
 
+def test_a_program_that_trains_is_not_clean():
+    with watch(progress=False) as watched:
+        torch.compile(nn.Linear(8, 8), backend="aot_eager")(X).sum().backward()
+    assert watched.outcome == "other" and "gradients are not judged" in watched.diagnoses[0].summary
+
+
+def test_a_program_is_judged_decomposed_only_if_it_decomposes():
+    with watch(progress=False) as watched:
+        torch.export.export(Host(), inputs()).run_decompositions()
+    assert outcomes(watched) == [("export", "clean")] * 2
+    assert "run_decompositions" in watched.diagnoses[1].notes[0]
+
+
 def test_the_other_onnx_exporter_is_not_judged_in_its_place(tmp_path):
     with watch(progress=False) as watched:
         torch.onnx.export(Host(), inputs(), tmp_path / "old.onnx", dynamo=False)

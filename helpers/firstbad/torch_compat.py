@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -148,14 +148,6 @@ def compiled_entry() -> CodeType:
     """The code that each call of a compiled function or module starts in."""
     inner = torch._dynamo.eval_frame._TorchDynamoContext.__call__.__code__.co_consts
     return next(x for x in inner if isinstance(x, CodeType) and x.co_name in ("compile_wrapper", "_fn"))
-
-
-def entry_of(module: ModuleType) -> CodeType | None:
-    """The code that a program enters to use one of torch's compilers or exporters."""
-    if module.__name__ == "torch._dynamo":
-        return compiled_entry()
-    names = ("aoti_compile_and_package",) if module.__name__ == "torch._inductor" else ("export", "compile")
-    return next((inspect.unwrap(vars(module)[x]).__code__ for x in names if x in vars(module)), None)
 
 
 def compiled_call(frame: FrameType) -> tuple[Any, dict[str, Any]] | None:

@@ -1,8 +1,10 @@
 """`with firstbad.watch():`. It imports no torch, since a program may have to set things up before that."""
 
+import inspect
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Self
@@ -15,13 +17,16 @@ from firstbad.monitor import monitoring, stack_of
 from firstbad.records import Outcome
 
 MOST_MODELS = 32
-MODULES = (
-    "torch._dynamo",
-    "torch.export",
-    "torch.onnx",
-    "torch._inductor",
-    "torch_tensorrt.dynamo._compiler",
-)
+# By its module, the function that a program enters. torch.compile's has no name.
+ENTRIES = {
+    "torch._dynamo": "",
+    "torch.export": "export",
+    "torch.export.exported_program": "ExportedProgram.run_decompositions",
+    "torch.onnx": "export",
+    "torch._inductor": "aoti_compile_and_package",
+    "torch_tensorrt.dynamo._compiler": "compile",
+    "torch.autograd": "backward",
+}
 WORST_FIRST: tuple[Outcome, ...] = ("wrong", "crash", "error", "other", "skipped", "clean")
 NOTHING_SEEN = "Nothing compiled was called and nothing was exported, so there is nothing to judge."
 
@@ -50,19 +55,26 @@ class Watch:
         self.diagnose_each()
 
     def _on_torch(self, _: Any) -> None:
-        for name in MODULES:
+        for name in ENTRIES:
             wrapt.register_post_import_hook(self._on_import, name)
 
     def _on_import(self, module: Any) -> None:
-        from firstbad.torch_compat import entry_of
+        from firstbad.torch_compat import compiled_entry
 
-        if self._monitor and (code := entry_of(module)):
-            self._modules[code] = module.__name__
-            self._monitor(code)
+        with suppress(AttributeError):  # an older release lacks it
+            name = ENTRIES[module.__name__]
+            code = inspect.unwrap(attrgetter(name)(module)).__code__ if name else compiled_entry()
+            if self._monitor:
+                self._modules[code] = module.__name__
+                self._monitor(code)
 
     def _note(self, frame: FrameType, has_failed: bool = False) -> None:
         if any(each.f_code in self._modules for each in stack_of(frame.f_back)):
             return  # one exporter calls another, and the outer one stands for both
+        if self._modules[frame.f_code] == "torch.autograd":
+            for each in self._sightings.values():
+                each.is_trained |= each.has_gradients
+            return
         try:
             from firstbad.watching.requests import READERS
             from firstbad.watching.sightings import Sighting, identity

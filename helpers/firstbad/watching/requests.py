@@ -48,6 +48,14 @@ def _export(frame: FrameType) -> Asked:
     return Asked("torch.export.export", model, _marked(model, call, given["dynamic_shapes"]), backend)
 
 
+def _decompositions(frame: FrameType) -> Asked:
+    why_not = "It has a table of its own, which firstbad does not take." * bool(
+        frame.f_locals["decomp_table"]
+    )
+    backend = Export(decompose=frame.f_locals["decomp_table"] is None)
+    return Asked("run_decompositions", *of_program(frame.f_locals["self"]), backend, why_not=why_not)
+
+
 def _onnx_export(frame: FrameType) -> Asked:
     given = frame.f_locals
     model, args = given["model"], given["args"]
@@ -124,6 +132,7 @@ def _mark(value: Any, shapes: Any) -> None:
 READERS: dict[str, Callable[[FrameType], Asked | None]] = {
     "torch._dynamo": _compile,
     "torch.export": _export,
+    "torch.export.exported_program": _decompositions,
     "torch.onnx": _onnx_export,
     "torch._inductor": _aot_inductor,
     "torch_tensorrt.dynamo._compiler": _torch_tensorrt,

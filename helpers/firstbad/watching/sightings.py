@@ -22,6 +22,7 @@ from firstbad.watching.requests import Asked
 
 MOST_CALLS, MOST_BYTES = 8, 2**30  # for each model
 OTHER_SETTINGS = "The program changed a setting of torch after this call, and it could not be put back."
+TRAINED = "Its forward pass agrees with eager, but the program calls backward, and gradients are not judged."
 
 
 def identity(asked: Asked) -> tuple[Any, ...]:
@@ -37,10 +38,12 @@ class Sighting:
         self.asked, self.model = replace(asked, call=Call()), _as_it_is_now(asked.model)
         self.source, self.settings, self.autocast = _source(frame), Settings(), autocast_now()
         self.calls: dict[Any, Call] = {}
+        self.has_gradients = self.is_trained = False
         self.error = ""  # what the program raised in one of these calls
         self._bytes, self.is_incomplete, self._versions = 0, False, _versions(self.model)
 
     def add(self, call: Call, past_the_limit: bool = False) -> None:
+        self.has_gradients |= self.asked.backend == "inductor" and torch.is_grad_enabled()
         if (form := _form(call)) in self.calls:
             return
         size = sum(x.numel() * x.element_size() for x in call.tensors().values())
@@ -64,9 +67,13 @@ class Sighting:
                 found = diagnose(
                     self.model, calls, backend=asked.backend, options=asked.options, progress=progress
                 )
-        if found.outcome == "clean" and (self.error or not has_its_settings):
-            said = f"The program fails here, and the diagnosis does not: {self.error}"
-            found = replace(found, outcome="other", summary=said if self.error else OTHER_SETTINGS, notes=[])
+        doubts = {
+            f"The program fails here, and the diagnosis does not: {self.error}": self.error,
+            OTHER_SETTINGS: not has_its_settings,
+            TRAINED: self.is_trained,
+        }
+        if found.outcome == "clean" and any(doubts.values()):
+            found = replace(found, outcome="other", summary=next(filter(doubts.get, doubts)), notes=[])
         return replace(found, model=label, notes=[*self._notes(), *found.notes])
 
     def _notes(self) -> list[str]:
@@ -98,7 +105,7 @@ def _versions(model: Any) -> list[int]:
 def _form(call: Call) -> tuple[Any, ...]:
     def form(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return value.shape, value.dtype, value.device
+            return value.shape, value.dtype, value.device, value.layout == torch.strided and value.stride()
         return value if isinstance(value, bool | int | float | str) else type(value)
 
     inputs = [x for x in (*call.args, *call.kwargs.values()) if not callable(x)]
