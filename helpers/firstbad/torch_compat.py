@@ -208,6 +208,11 @@ def as_if(*activities: str) -> Iterator[None]:
         yield
 
 
+def forget_pytree_classes(kinds: Iterable[type]) -> None:
+    for kind in filter(torch.utils._pytree.SUPPORTED_NODES.get, kinds):
+        torch.utils._pytree._deregister_pytree_node(kind)
+
+
 def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
 

@@ -13,7 +13,7 @@ from firstbad.checks.fake_kernels import check_fake_kernels
 from firstbad.checks.index_bounds import check_index_bounds
 from firstbad.checks.meta_tensors import empty_tensors, watch_meta_tensors
 from firstbad.checks.running import visit_operations
-from firstbad.diagnosis.outputs import refused_output
+from firstbad.diagnosis.classes import refused_input, refused_output
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.errors import SetupError
@@ -100,7 +100,7 @@ def outside_the_operations(lab: Lab, model: Any, verdict: Trial, found: Diagnosi
     if emptied := _emptied_by_the_backend(lab, model, verdict):
         notes = [*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER]
         return replace(found, culprits=emptied, notes=notes)
-    return refused_output(lab, model, verdict, found)
+    return refused_input(lab, model, verdict, found) or refused_output(lab, model, verdict, found)
 
 
 class _AddOne(torch.nn.Module):

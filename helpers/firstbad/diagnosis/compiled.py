@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from firstbad.diagnosis.pasting import pasted
+from firstbad.diagnosis.raised import NEXT_STEP, OF_DATA, branch_on_a_size, innermost_line
 from firstbad.diagnosis.request import Request
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.diagnosis.verdict import row, untouched, verdict_of
@@ -81,6 +82,9 @@ def _explain(
 ) -> Iterator[Diagnosis]:
     lab.say("recording the model's operations")
     bench = Bench(lab, model.graph(verdict.call, lab.backend))
+    if not request.is_file and (branch := branch_on_a_size(lab, model, bench.graph.nodes, verdict)):
+        yield replace(found, culprits=[branch], notes=[*found.notes, NEXT_STEP])
+        return
     search = Search(bench)
     search.run(verdict)
     real = without_artefacts(lab, model, search.faults, verdict)
@@ -91,6 +95,9 @@ def _explain(
         rest = search.unexplained.detail
         notes.append(f"The model still fails without these operations, and that was not located: {rest}")
     culprits = list(map(_culprit, faults))
+    line = verdict.failure and innermost_line(verdict.failure, bench.graph.nodes)
+    if line and all(each.source != shorten(line[0]) for each in culprits):
+        notes.append(f"The model's innermost line in the traceback is {shorten(line[0])}: {line[1]}")
     kernels = request.causes.lying_kernels(lab, model, faults, verdict) if request.causes else ()
     for at, kernel in enumerate(kernels):
         if kernel:
@@ -122,6 +129,8 @@ def _explain(
             found = replace(found, notes=[*found.notes, f"The search for a {name} died ({result.cause})."])
         else:
             found = replace(found, **{name: result}, notes=[*found.notes, *[lack] * (not result)])
+    if not found.workaround and OF_DATA.search(verdict.detail):
+        found = replace(found, notes=[*found.notes, NEXT_STEP])
     yield found
 
 

@@ -28,7 +28,8 @@ def sentence(culprit: Culprit) -> str:
             f"The first bad step is {culprit.step}{' (the prompt)' * (not culprit.step)}, in {where}.{among}"
         )
     if culprit.minimal:
-        return f"{ops or ('The output' if culprit.stage == 'tracing' else 'A tensor')} in {where}.{stage}"
+        what = "A tensor" if culprit.stage != "tracing" else "A line" if culprit.source else "A class"
+        return f"{ops or what} in {where}.{stage}"
     region = f"{where} ({ops})" if ops else where
     return f"Not narrowed down. The smallest region that is proven is {region}.{stage}"
 

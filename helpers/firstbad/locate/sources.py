@@ -5,16 +5,22 @@ import re
 from pathlib import Path
 
 
+def frames_in(trace: str) -> list[tuple[str, int, str]]:
+    """The file, line and code of each frame of a printed stack."""
+    frames = re.findall(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n +(?!File ")([^\n]*))?', trace)
+    return [(file, int(line), code.strip()) for file, line, code in frames]
+
+
 def user_line(trace: str) -> tuple[str | None, str]:
     """The innermost `file:line` of a printed stack that is outside torch, and the code there."""
-    frames = re.findall(r'File "([^"]+)", line (\d+), in [^\n]*(?:\n +(?!File ")([^\n]*))?', trace)
+    frames = frames_in(trace)
     outside = [
         frame for frame in frames if not re.search(r"-packages/torch/|/firstbad/\w+/\w+\.py|^<", frame[0])
     ]
     if not frames:
         return None, ""
     file, line, code = (outside or frames)[-1]
-    return f"{file}:{line}", code.strip()
+    return f"{file}:{line}", code
 
 
 def shorten(source: str) -> str:

@@ -1,4 +1,4 @@
-"""A tracer refuses a model for the class of what it returns. None of its operations is to blame."""
+"""A tracer refuses a model for the class of what it takes or returns. None of its operations is to blame."""
 
 import ast
 import copy
@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,13 +18,16 @@ from firstbad.diagnosis.pasting import pasted
 from firstbad.diagnosis.result import Diagnosis
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.lab import Lab
+from firstbad.locate.leaves import children
 from firstbad.locate.sources import shorten
 from firstbad.locate.trial import Trial
 from firstbad.records import BUG_SHOWED, Culprit, Workaround
+from firstbad.torch_compat import forget_pytree_classes
 from firstbad.torch_graphs.model import TorchModel
-from firstbad.torch_graphs.state import fresh, restoring
+from firstbad.torch_graphs.state import fresh, restoring, tensors_in
 
 OF_OUTPUTS = re.compile(r"output|return|pytree", re.IGNORECASE)
+DEEPEST = 8
 NO_CACHE = "model.config.use_cache = False"
 ONLY_TENSORS = """import torch
 
@@ -40,6 +43,72 @@ def tensors_in(value):
 
 
 model.register_forward_hook(lambda module, args, output: tensors_in(output))"""
+
+
+REGISTER = """import torch
+
+
+def register(kind):
+    def with_keys(value):
+        return [(torch.utils._pytree.GetAttrKey(k), x) for k, x in vars(value).items()], list(vars(value))
+
+    def rebuild(values, names):
+        vars(value := object.__new__(kind)).update(zip(names, values))
+        return value
+
+    torch.utils._pytree.register_pytree_node(
+        kind,
+        lambda value: (list(vars(value).values()), list(vars(value))),
+        rebuild,
+        serialized_type_name=kind.__qualname__,
+        flatten_with_keys_fn=with_keys,
+    )
+
+"""
+
+
+def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
+    """Only if the failure names the class, and goes away once that is registered."""
+    if not (failure := verdict.failure):
+        return None
+    places = dict(
+        reversed([x for name, given in vars(model.example()).items() for x in _unknown_in(given, name)])
+    )
+    if not (
+        kind := next((x for x in places if x.__name__ in re.findall(r"\w+", failure.trace[-2000:])), None)
+    ):
+        return None
+    lines = [
+        f"{'torch.export.register_dataclass' if is_dataclass(x) else 'register'}(type({at}))"
+        for x, at in places.items()
+    ]
+    code = "\n".join(["import torch\n" if all(map(is_dataclass, places)) else REGISTER, *lines])
+    lab.say(f"building the model with {kind.__name__} registered")
+    mended = pasted(model, lab.backend, first=code)
+    try:
+        proof = lab.trial(lambda: model, mended, full=True)
+    finally:
+        forget_pytree_classes(places)  # with no fork, that build ran in the user's process
+    if proof.outcome == "other" or (proof.failure and proof.failure.is_like(failure)):
+        return None
+    detail = f"{places[kind]} is of the class {kind.__name__}, which the tracer cannot take apart"
+    culprit = Culprit("", [], None, "", "crash", detail, stage="tracing")
+    found = replace(found, culprits=[culprit], notes=[*found.notes, f"Here {detail}."])
+    sentence = f"Register {', '.join(each.__name__ for each in places)} with torch."
+    if proof.outcome in BUG_SHOWED:
+        more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
+        return replace(found, notes=[*found.notes, more])
+    text = mended.recipe(model.is_dynamic)
+    return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
+
+
+def _unknown_in(value: Any, name: str, depth: int = 0) -> Iterator[tuple[type, str]]:
+    """Each object that holds tensors and that torch cannot take apart, with the code that reaches it."""
+    for path, leaf in tree_flatten_with_path(value)[0] if depth < DEEPEST else ():
+        if not (isinstance(leaf, torch.Tensor) or callable(leaf)) and tensors_in(leaf, ""):
+            yield type(leaf), (at := name + keystr(path))
+            for suffix, child in children(leaf):
+                yield from _unknown_in(child, at + suffix, depth + 1)
 
 
 def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
