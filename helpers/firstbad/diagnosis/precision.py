@@ -1,5 +1,6 @@
 """`--backend eager`: where a narrow dtype loses the answer, and the fewest modules to keep in float32."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -62,6 +63,10 @@ def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagn
     if trace.culprit:
         found = replace(found, repro=_repro(Bench(lab, model.graph(verdict.call, backend)), trace.culprit))
         yield found
+
+    lab.say("measuring each element's noise")
+    for expected in model.expected():  # here, or the fork of each trial below would do it again
+        deque(expected.spread(next(iter(expected.eager)), backend.dtype), maxlen=0)
 
     def mends(variant: Eager) -> bool:
         lab.say("choosing the modules to keep in float32")
