@@ -3,13 +3,16 @@ PYTHON ?= $(shell cd / && python3 -c 'import sys; print(sys.executable)' || echo
 BIN := .venv/bin
 READY := .venv/.ready-$(shell cat .python-version)
 
-.PHONY: report test test-releases test-browser test-gpu record-gpu lint lab bench
+.PHONY: report test test-slow test-releases test-browser test-gpu record-gpu lint lab bench
 
 report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-releases: $(READY)
 	$(BIN)/pytest -m releases

@@ -132,6 +132,7 @@ def test_a_stand_in_and_another_release_are_no_evidence():
     assert [as_evidence(run, *each).outcome for each in asked] == ["skipped", "skipped", "wrong", "error"]
 
 
+@pytest.mark.slow
 def test_a_script_across_real_releases_on_the_users_own_python(firstbad, tmp_path):
     (tmp_path / "repro.py").write_text("import six\nsix.ensure_str('new in 1.12')")
     arguments = (

@@ -152,6 +152,7 @@ def test_an_environment_gets_the_newest_python_that_has_its_builds(best_plan, en
 
 
 @pytest.mark.parametrize("env", ["tensorrt10.7", "tensorrt10.8", "torch-tensorrt2.6"])
+@pytest.mark.slow
 def test_tensorrt_resolves_with_its_libraries_and_bindings(best_plan, env, tmp_path, monkeypatch):
     """Empty wheels stand in for the libraries, which only NVIDIA's own index has."""
     for version in ("10.7.0", "10.7.0.post1", "10.8.0.43"):

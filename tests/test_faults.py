@@ -51,6 +51,7 @@ def reused(folder):
     return {name: run["reused"] for name, run in results(folder).items()}
 
 
+@pytest.mark.slow
 def test_only_an_unchanged_run_is_reused(firstbad, tmp_path):
     (tmp_path / "my/cache").mkdir(parents=True)
     (tmp_path / "neighbour.py").write_text("WORD = 'one'")
@@ -76,6 +77,7 @@ def test_only_an_unchanged_run_is_reused(firstbad, tmp_path):
     assert reused(tmp_path / "forced") == {"plain": False}
 
 
+@pytest.mark.slow
 def test_a_grid_has_a_run_for_each_point_and_a_plot_for_each_axis(firstbad, tmp_path):
     cell = verdict("wrong").replace("error=None", "error=scale * len(kind)")
     path = write_notebook(tmp_path / "grid.ipynb", cell, parameters="scale = 1.0\nkind = 'a'")
@@ -95,6 +97,7 @@ def test_a_grid_has_a_run_for_each_point_and_a_plot_for_each_axis(firstbad, tmp_
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+@pytest.mark.slow
 def test_a_stopped_sweep_leaves_nothing_running_and_carries_on(firstbad, tmp_path, blow):
     paths = (
         write_notebook(tmp_path / "a.ipynb", verdict()),
@@ -112,6 +115,7 @@ def test_a_stopped_sweep_leaves_nothing_running_and_carries_on(firstbad, tmp_pat
     assert reused(tmp_path / "out") == {"a": True, "b": False}
 
 
+@pytest.mark.slow
 def test_results_are_in_the_folder_while_a_sweep_runs_and_an_earlier_report_stays_whole(tmp_path):
     paths = (
         write_notebook(tmp_path / "a.ipynb", verdict("wrong")),
@@ -142,6 +146,7 @@ def test_a_run_that_exhausts_its_memory(firstbad, tmp_path):
     assert "memory limit" in runs["greedy"]["detail"] and runs["a"]["outcome"] == "clean"
 
 
+@pytest.mark.slow
 def test_a_killed_install_leaves_no_installer_and_is_made_afresh(firstbad, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     command = (
@@ -169,6 +174,7 @@ def test_a_killed_install_leaves_no_installer_and_is_made_afresh(firstbad, tmp_p
     assert firstbad(*command).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_report_whole(firstbad, tmp_path):
     """A limit on the size of files stands in for the disk."""
     command = ("run", write_notebook(tmp_path / "a.ipynb", verdict()), *HERE, "--out", "out")
@@ -184,6 +190,7 @@ def test_a_full_disk_leaves_the_earlier_report_whole(firstbad, tmp_path):
     assert firstbad(*command).returncode == 0 and (tmp_path / "out/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_two_sweeps_on_one_cache_and_one_folder(firstbad, tmp_path):
     command = ("run", write_notebook(tmp_path / "a.ipynb", verdict("wrong")), *HERE, "--out", "out")
     sweeps = [start(tmp_path, *command) for _ in range(2)]
@@ -192,6 +199,7 @@ def test_two_sweeps_on_one_cache_and_one_folder(firstbad, tmp_path):
     assert (results(tmp_path / "out")["a"]["outcome"], reused(tmp_path / "out")) == ("wrong", {"a": True})
 
 
+@pytest.mark.slow
 def test_two_dask_workers_give_the_local_results_though_one_is_killed(firstbad, tmp_path):
     cells = [HOLDS, verdict("wrong", "str(size)")]
     path = write_notebook(tmp_path / "a.ipynb", *cells, parameters="size = 0\ndevice = 'cpu'")

@@ -64,6 +64,7 @@ def run_on_older(*notebooks, out):
     return results(out)
 
 
+@pytest.mark.slow
 def test_bugs_show_and_are_fixed_in_a_real_older_environment(tmp_path):
     runs = run_on_older("mixtral_static_cache", "tensorrt_sdpa_scale", "export_fake_kernel", out=tmp_path)
     assert {name: (run["outcome"], run["evidence"], run["fix_verified"]) for name, run in runs.items()} == {
@@ -77,6 +78,7 @@ def test_bugs_show_and_are_fixed_in_a_real_older_environment(tmp_path):
     assert "places.py" not in "".join(path.read_text() for path in tmp_path.glob("*.ipynb"))
 
 
+@pytest.mark.slow
 def test_a_notebook_without_its_fix_is_not_verified(tmp_path):
     text, fix = (ROOT / "notebooks/mixtral_static_cache.ipynb").read_text(), "with keep_cache_in_step(model):"
     assert fix in text

@@ -97,6 +97,7 @@ def test_a_crash_in_the_narrow_dtype():
     assert diagnosis.workaround.verified and diagnosis.repro.confirmed
 
 
+@pytest.mark.slow
 def test_its_diagnosis_becomes_an_investigation(firstbad, tmp_path):
     diagnose(Host(c=Apply(norm_that_overflows)), inputs(), backend="eager", dtype="float16").save(
         tmp_path / "found"

@@ -95,7 +95,7 @@ def attention(tmp_path_factory):
     return model, x, path
 
 
-@pytest.mark.parametrize("truncate", [False, True])
+@pytest.mark.parametrize("truncate", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("lose_a_factor", "outcome"), [(False, "clean"), (True, "wrong")])
 def test_the_verdict_holds_under_emulated_tf32(attention, truncate, lose_a_factor, outcome):
     model, x, path = attention
@@ -147,6 +147,7 @@ def too_long_a_sort(x):
 
 
 @builds
+@pytest.mark.slow
 def test_a_builders_refusal_is_located_with_a_repro(tmp_path):
     diagnosis = diagnose(Host(c=too_long_a_sort), inputs(), backend="tensorrt")
     assert (diagnosis.outcome, diagnosis.stage) == ("crash", "builder")

@@ -186,6 +186,7 @@ class Counting(nn.Module):
         return x * self.tick
 
 
+@pytest.mark.slow
 def test_aot_inductor_is_seen_and_a_buffer_that_it_keeps_is_clean(tmp_path):
     program = torch.export.export(Counting(in_place=True), (X,))
     with watch(progress=False) as watched:
