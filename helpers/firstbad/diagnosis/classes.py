@@ -16,6 +16,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from firstbad.diagnosis.pasting import pasted
 from firstbad.diagnosis.result import Diagnosis
+from firstbad.locate.failure import Failure
 from firstbad.locate.isolate import can_fork
 from firstbad.locate.lab import Lab
 from firstbad.locate.leaves import children
@@ -74,9 +75,8 @@ def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis)
     places = dict(
         reversed([x for name, given in vars(model.example()).items() for x in _unknown_in(given, name)])
     )
-    if not (
-        kind := next((x for x in places if x.__name__ in re.findall(r"\w+", failure.trace[-2000:])), None)
-    ):
+    named = set(re.findall(r"\w+", failure.trace[-2000:]))
+    if not (kind := next((each for each in places if each.__name__ in named), None)):
         return None
     lines = [
         f"{'torch.export.register_dataclass' if is_dataclass(x) else 'register'}(type({at}))"
@@ -89,15 +89,14 @@ def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis)
         proof = lab.trial(lambda: model, mended, full=True)
     finally:
         forget_pytree_classes(places)  # with no fork, that build ran in the user's process
-    if proof.outcome == "other" or (proof.failure and proof.failure.is_like(failure)):
+    if _proves_nothing(proof, failure):
         return None
     detail = f"{places[kind]} is of the class {kind.__name__}, which the tracer cannot take apart"
     culprit = Culprit("", [], None, "", "crash", detail, stage="tracing")
     found = replace(found, culprits=[culprit], notes=[*found.notes, f"Here {detail}."])
     sentence = f"Register {', '.join(each.__name__ for each in places)} with torch."
     if proof.outcome in BUG_SHOWED:
-        more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
-        return replace(found, notes=[*found.notes, more])
+        return _one_step_on(found, sentence, proof)
     text = mended.recipe(model.is_dynamic)
     return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
 
@@ -124,14 +123,13 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
     lab.say(f"building the model without its {kind}")
     for sentence, code in _mends(model.model):
         proof = lab.trial(partial(_mended, model, code), full=True)
-        if proof.outcome == "other" or (proof.failure and proof.failure.is_like(failure)):
+        if _proves_nothing(proof, failure):
             continue
         detail = f"output{path} is of the class {kind}, which cannot be traced"
         culprit = Culprit("", [], *_return_line(model.model), "crash", detail, stage="tracing")
         found = replace(found, culprits=[culprit], notes=[*found.notes, f"Here {detail}."])
         if proof.outcome in BUG_SHOWED:
-            more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
-            return replace(found, notes=[*found.notes, more])
+            return _one_step_on(found, sentence, proof)
         mended = pasted(model, lab.backend, first=code)
         proof = lab.trial(partial(_mended, model, code), mended, full=True)
         if proof.outcome not in ("clean", "skipped"):
@@ -139,6 +137,16 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
         text = mended.recipe(model.is_dynamic)
         return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
     return None
+
+
+def _proves_nothing(proof: Trial, failure: Failure) -> bool:
+    return proof.outcome == "other" or bool(proof.failure and proof.failure.is_like(failure))
+
+
+def _one_step_on(found: Diagnosis, sentence: str, proof: Trial) -> Diagnosis:
+    """For a mend that clears this failure, and uncovers another."""
+    more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
+    return replace(found, notes=[*found.notes, more])
 
 
 def _objects_returned(model: TorchModel) -> list[tuple[str, str]]:
