@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from firstbad.locate import isolate
+from firstbad.workers import processes as isolate
 
 
 class Block(nn.Module):

@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import click
 
 from firstbad.records import write_json
-from firstbad.sweep.gpu import RECORDED, gpu
+from firstbad.sweep.interpreter import RECORDED, gpu
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("cases", "tests", "notebooks")

@@ -189,7 +189,7 @@ def test_a_new_backend_is_one_new_file(tmp_path, monkeypatch):
     from firstbad import backends
 
     (tmp_path / "mine.py").write_text(
-        "from firstbad.locate.backend import Backend\n"
+        "from firstbad.search.contracts import Backend\n"
         "class FOR_MODELS(Backend):\n"
         "    name = title = 'mine'\n"
         "    def recipe(self, dynamic): return 'import hosts\\ncompiled = hosts.planted(model, args)'\n"

@@ -5,10 +5,10 @@ import sys
 import pytest
 from conftest import write_wheel
 
-from firstbad.investigate.scripts import run_script
+from firstbad.notebook import run_script
 from firstbad.records import Run
 from firstbad.sweep.bisection import Bisection
-from firstbad.sweep.releases import as_evidence
+from firstbad.sweep.package_index import as_evidence
 
 OUTCOMES = {"w": "wrong", "c": "crash", ".": "clean", "o": "other", "e": "error"}
 

@@ -7,7 +7,7 @@ from hosts import Host, blamed, inputs, run_repro
 from torch import nn
 
 import firstbad
-from firstbad.checks.index_bounds import IndexOutOfRange
+from firstbad.checks import IndexOutOfRange
 
 LIES = {
     "nothing": torch.empty_like,

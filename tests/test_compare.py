@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from firstbad import Reference
 from firstbad.errors import SetupError
-from firstbad.locate.failure import Failure
+from firstbad.judge.outcomes import Failure
 from firstbad.records import Run
-from firstbad.torch_graphs.shadow import Shadow
+from firstbad.subjects.torch.shadow import Shadow
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 

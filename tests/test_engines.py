@@ -16,14 +16,14 @@ import torch.nn.functional as F
 from hosts import Apply, Host, blamed, inputs
 
 from firstbad import diagnose
-from firstbad.backends.onnx_export import OnnxExport
-from firstbad.backends.tensorrt_export import ExportedToTensorRT
+from firstbad.backends.onnx_runtime import OnnxExport
+from firstbad.backends.tensorrt import ExportedToTensorRT
 from firstbad.backends.torch_tensorrt import TorchTensorRT
 from firstbad.engines import dynamo, engine, rewrites
 from firstbad.engines.exported import OnTensorRT
-from firstbad.locate.expected import Expected
+from firstbad.judge.expected import Expected
 from firstbad.models.inputs import beside, read_inputs
-from firstbad.sweep.gpu import gpu
+from firstbad.sweep.interpreter import gpu
 
 builds = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="it has no wheel here")
 PICKS = torch.tensor([0, 2, 1, 0, 3, 3])

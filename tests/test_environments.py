@@ -10,9 +10,8 @@ from conftest import write_wheel
 from firstbad.errors import SetupError
 from firstbad.sweep import install
 from firstbad.sweep.environments import Environment, parse_requirements, resolve
+from firstbad.sweep.install import TorchBuild, plans
 from firstbad.sweep.package_index import pip_settings
-from firstbad.sweep.plans import plans
-from firstbad.sweep.torch_build import TorchBuild
 
 GOOD = '[sets]\ndefault = ["old"]\n[environments]\nold = { requirements = "torch==2.5.1" }\n'
 

@@ -12,8 +12,8 @@ from onnx import TensorProto, helper, numpy_helper
 from firstbad import diagnose
 from firstbad.errors import EXTRAS, SetupError, not_installed
 from firstbad.models.inputs import read_inputs
-from firstbad.onnx_graphs.net import Net
-from firstbad.onnx_graphs.reference import Jitter, Unoptimised
+from firstbad.subjects.onnx.net import Net
+from firstbad.subjects.onnx.unoptimised import Jitter, Unoptimised
 
 X, Y = torch.arange(6.0).view(2, 3), torch.tensor([1, 2])
 WRITERS = {

@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import firstbad
-from firstbad.sweep.gpu import gpu
+from firstbad.sweep.interpreter import gpu
 
 pytestmark = pytest.mark.gpu
 cuda = pytest.mark.skipif(not gpu(), reason="there is no GPU")

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from onnx_hosts import node, port, verdict, write
 
 from firstbad import diagnose
-from firstbad.limits import ONNX_NODES
+from firstbad.errors import ONNX_NODES
 
 TABLE = np.random.default_rng(0).normal(size=(500, 6)).astype("f4")
 ROWS, IDS = port("x", ["batch", 6]), port("ids", ["batch", "length"], TensorProto.INT64)

@@ -9,8 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 from firstbad import Reference, diagnose
-from firstbad.locate.expected import Expected
-from firstbad.torch_graphs.shadow import Shadow, _attention
+from firstbad.judge.expected import Expected
+from firstbad.subjects.torch.shadow import Shadow, _attention
 
 # The smallest fault, as a share of the values, that docs/verdicts.md promises to see in a shallow model.
 SEEN = {

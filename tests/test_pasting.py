@@ -8,10 +8,10 @@ import torch
 from hosts import Host, inputs
 
 from firstbad import Reference, diagnose, record
-from firstbad.diagnosis import precision
-from firstbad.locate.backend import Backend
-from firstbad.locate.trial import Trial
+from firstbad.judge.outcomes import Trial
+from firstbad.pipeline import precision
 from firstbad.records import VERDICT_MIME
+from firstbad.search.contracts import Backend
 
 torch._dynamo.reset()
 
@@ -57,7 +57,7 @@ class Profiled(Backend):
 
 
 def test_a_recipe_that_reads_calls_and_kwargs_gets_them(monkeypatch):
-    monkeypatch.setattr("firstbad.diagnosis.compiled.write_repro", lambda *_: None)
+    monkeypatch.setattr("firstbad.pipeline.compiled.write_repro", lambda *_: None)
     model = torch.nn.Tanh()
     found = diagnose(model, [inputs(4), inputs(6)], backend=Profiled(), progress=False)
     compiled = run_as_pasted(found.workaround, model=model, args=inputs(6))
@@ -67,7 +67,7 @@ def test_a_recipe_that_reads_calls_and_kwargs_gets_them(monkeypatch):
 def test_the_calls_of_an_onnx_file_are_its_shapes_and_none_of_its_values():
     from types import SimpleNamespace
 
-    from firstbad.diagnosis.pasting import pasted
+    from firstbad.pipeline.remedy import pasted
 
     file = SimpleNamespace(is_dynamic=False, feeds=[{"ids": np.full((1, size), 31337)} for size in (2, 5)])
     text = pasted(file, Profiled()).recipe(False).partition("known")[0]
@@ -99,13 +99,13 @@ def test_a_reference_gives_each_run_its_own_inputs():
 @pytest.mark.parametrize(("again", "verified"), [(torch.cos, True), (torch.sin, False), (None, False)])
 def test_a_fix_is_verified_only_if_the_bug_comes_back_without_it(again, verified, monkeypatch):
     shown = {}
-    monkeypatch.setattr("firstbad.investigate.verdict.display", lambda data, raw: shown.update(data))
+    monkeypatch.setattr("firstbad.notebook.display", lambda data, raw: shown.update(data))
     judge = Reference(torch.sin, torch.ones(2)).judge
     record(judge(torch.cos), judge(torch.sin), again and judge(again))
     assert shown[VERDICT_MIME]["fix_verified"] is verified
 
 
 def test_another_failure_is_an_outcome_and_no_traceback(monkeypatch):
-    monkeypatch.setattr("firstbad.diagnosis.as_compiled.judge", lambda *_: Trial("other"))
+    monkeypatch.setattr("firstbad.pipeline.as_compiled.judge", lambda *_: Trial("other"))
     found = diagnose(torch.sin, inputs(), backend=lambda model: model, progress=False)
     assert (found.outcome, found.exit_code, found.culprits) == ("other", 2, [])

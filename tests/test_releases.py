@@ -10,9 +10,8 @@ from conftest import ROOT
 
 from firstbad import Diagnosis
 from firstbad.sweep.environments import WORKBENCH, resolve
-from firstbad.sweep.install import prepare
-from firstbad.sweep.kernels import variables
-from firstbad.sweep.torch_build import torch_build
+from firstbad.sweep.install import prepare, torch_build
+from firstbad.sweep.interpreter import variables
 
 pytestmark = pytest.mark.releases
 TORCH = ["2.5.1", "2.8.0", "2.10.0", "2.13.0", "2.14.1", "2.15.0", "2.16.0"]

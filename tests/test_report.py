@@ -6,8 +6,8 @@ import nbformat
 from conftest import write_notebook
 
 from firstbad.records import VERDICT_MIME, Run, read_results, write_json
-from firstbad.report.pages import index_page, notebook_page
-from firstbad.sweep import gpu
+from firstbad.report.folder import index_page, notebook_page
+from firstbad.sweep import interpreter as gpu
 
 
 def run(outcome, version="2.10.0", **fields):

@@ -11,14 +11,12 @@ import torch
 from hosts import run_repro
 
 from firstbad import diagnose
-from firstbad.locate.compare import Comparison
-from firstbad.locate.difference import difference
-from firstbad.locate.expected import Expected
-from firstbad.locate.failure import Failure
-from firstbad.locate.repro import confirm
-from firstbad.locate.tolerances import calibrate
-from firstbad.locate.trial import Trial
-from firstbad.torch_graphs.settings import changed_settings
+from firstbad.judge.compare import Comparison
+from firstbad.judge.expected import Expected
+from firstbad.judge.outcomes import Failure, Trial
+from firstbad.judge.tolerances import calibrate, difference
+from firstbad.search.repro import confirm
+from firstbad.subjects.torch.settings import changed_settings
 
 
 def status_with(script, build):

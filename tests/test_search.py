@@ -297,7 +297,7 @@ def test_a_tap_is_read_before_a_later_operation_overwrites_it():
 
 
 def test_a_search_that_dies_is_told_from_one_that_finds_nothing(monkeypatch):
-    monkeypatch.setattr("firstbad.diagnosis.compiled.write_repro", lambda *_: os.abort())
+    monkeypatch.setattr("firstbad.pipeline.compiled.write_repro", lambda *_: os.abort())
 
     def off_by_one(model):
         return lambda x: model(x) + 1

@@ -16,16 +16,15 @@ from onnx_hosts import node, port, verdict, write
 
 from firstbad import diagnose
 from firstbad.backends.export import Export
-from firstbad.diagnosis.result import Diagnosis
+from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.locate.shareable import is_plain
-from firstbad.locate.stand_ins import numpy_source
-from firstbad.locate.tolerances import Check
-from firstbad.locate.trial import Trial
+from firstbad.judge.outcomes import Trial
+from firstbad.judge.tolerances import Check
 from firstbad.records import Repro
 from firstbad.report.privacy import Scrubber
-from firstbad.torch_graphs.graph import TapeGraph
-from firstbad.torch_graphs.problem import Call, TorchProblem
+from firstbad.search.stand_ins import is_plain, numpy_source
+from firstbad.subjects.torch.problem import Call, TorchProblem
+from firstbad.subjects.torch.tape_graph import TapeGraph
 
 
 class Marks:

@@ -17,12 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from firstbad import diagnose, fusions
 from firstbad.backends.inductor import Inductor
-from firstbad.backends.tensorrt import TensorRT
-from firstbad.backends.tensorrt_export import ExportedToTensorRT
+from firstbad.backends.tensorrt import ExportedToTensorRT, TensorRT
 from firstbad.engines.edits import compute_in_float32, made_in
-from firstbad.locate import expected
-from firstbad.locate.expected import Expected
-from firstbad.sweep.gpu import gpu
+from firstbad.judge import expected
+from firstbad.judge.expected import Expected
+from firstbad.sweep.interpreter import gpu
 
 builds = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_rtx"), reason="it has no wheel for this platform"

@@ -1,7 +1,8 @@
-"""The one error that is shown without a traceback."""
+"""The one error that is shown without a traceback, and the limits on input that raise it."""
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 NO_COMPILER = (
@@ -45,3 +46,27 @@ def not_installed(*modules: str) -> str:
     named = ",".join(dict.fromkeys(filter(None, extras)))
     which = f" It comes with the extra firstbad[{named}]." if extras[0] else ""
     return f"{absent[0]} is not installed.{which} Run `pip install {' '.join(dict.fromkeys(packages))}`."
+
+
+# How much firstbad takes. Each limit is checked before the work that it would make hopeless.
+
+
+@dataclass(frozen=True)
+class Limit:
+    most: int
+    unit: str
+    advice: str
+
+    def check(self, amount: int, subject: str) -> None:
+        if amount > self.most:
+            raise SetupError(
+                f"{subject} has {amount:,} {self.unit}, and the limit is {self.most:,}. {self.advice}"
+            )
+
+
+INPUT_BYTES = Limit(2**34, "bytes", "A few rows of a batch are enough.")
+MADE_UP_BYTES = Limit(2**30, "bytes", "Export it with smaller or dynamic shapes, or pass --inputs.")
+CALLS = Limit(1_000, "calls", "Keep those that show the fault.")
+ONNX_BYTES = Limit(2**31 - 1, "bytes", "No protobuf can hold more: save its weights as external data.")
+ONNX_NODES = Limit(500_000, "nodes", "Cut out a part with onnx.utils.extract_model.")
+TEXT_BYTES = Limit(2**28, "bytes", "Check the path, or clear a notebook's outputs.")

@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import platform
+import sys
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -145,3 +148,21 @@ def read_results(path: Path) -> list[Run]:
         return [Run.from_json(run) for run in data["runs"]]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{path} cannot be read as firstbad results ({error}).") from error
+
+
+# The releases that this process really runs.
+
+WATCHED = (
+    "torch", "transformers", "numpy", "triton", "onnx", "onnxscript", "onnxruntime",
+    "tensorrt", "tensorrt-rtx", "torch-tensorrt",
+)  # fmt: skip
+
+
+def imported_versions(*packages: str) -> dict[str, str]:
+    """Versions as the imported modules state them, which is not always what an installer was asked for."""
+    versions = {"python": platform.python_version()}
+    for package in (*WATCHED, *packages, *os.environ.get("FIRSTBAD_PACKAGES", "").split()):
+        version = getattr(sys.modules.get(package.replace("-", "_")), "__version__", None)
+        if version:
+            versions[package] = str(version)
+    return versions

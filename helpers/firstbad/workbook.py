@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from firstbad.limits import TEXT_BYTES
+from firstbad.errors import TEXT_BYTES
 
 PACKAGE = Path(__file__).resolve().parent
 ENVIRONMENTS = Path("data/environments.toml")

@@ -1,4 +1,4 @@
-"""One file for each backend. The contract is in firstbad.locate.backend.
+"""One file for each backend. The contract is in firstbad.search.contracts.
 
 A file offers its class as FOR_MODELS, or as FOR_ONNX_FILES. None may import torch until it is used.
 """
@@ -11,7 +11,7 @@ from typing import Any
 
 from firstbad.backends.custom import Custom
 from firstbad.errors import SetupError, unknown
-from firstbad.locate.backend import Backend
+from firstbad.search.contracts import Backend
 
 
 def offered(onnx_file: bool = False) -> dict[str, type[Backend]]:

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firstbad.backends.export import Export, export_call
+from firstbad.backends.export import Export, TorchBackend, export_call
 from firstbad.backends.inductor import ARGUMENTS, BROAD, NARROW, check_options, known_options
-from firstbad.backends.warm import TorchBackend
 from firstbad.errors import SetupError
-from firstbad.locate.backend import Backend, Suspects
+from firstbad.search.contracts import Backend, Suspects
 
 
 @dataclass(frozen=True)

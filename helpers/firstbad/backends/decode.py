@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from firstbad.errors import SetupError, unknown
-from firstbad.locate.backend import Backend
+from firstbad.search.contracts import Backend
 
 CACHES = ("dynamic", "static")
 MOST_STEPS = 4096

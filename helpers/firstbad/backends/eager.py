@@ -4,9 +4,8 @@ import json
 from dataclasses import dataclass, replace
 
 from firstbad.errors import SetupError
-from firstbad.locate.backend import Backend
-from firstbad.locate.expected import Expected
-from firstbad.locate.narrow import Narrowed
+from firstbad.judge.expected import Expected, Narrowed
+from firstbad.search.contracts import Backend
 
 CASTING = """import torch
 from torch.utils._pytree import tree_map_only

@@ -1,10 +1,34 @@
 """torch.export, lowered to core ATen and run as a module."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from firstbad.backends.warm import TorchBackend
-from firstbad.locate.backend import Backend, Suspects
+from firstbad.judge.expected import Expected
+from firstbad.search.contracts import Backend, Suspects
+
+# What torch's own backends share.
+
+
+class TorchBackend(Backend):
+    traces_as: ClassVar[tuple[str, ...]] = ("compiling", "exporting")
+
+    def yardstick(self, expected: Expected) -> Expected:
+        from firstbad.subjects.torch.shadow import as_torch_allows
+
+        return as_torch_allows(expected)
+
+    def warm_up(self) -> None:
+        import torch
+
+        from firstbad.torch_compat import forget_compile_threads, new_graph_caches
+
+        forget_compile_threads()
+        model, args = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SiLU()).eval(), (torch.ones(4, 4),)
+        # The first trial reports any failure.
+        with contextlib.suppress(Exception), new_graph_caches(), torch.no_grad():
+            self.build(model, args=args)(*args)
 
 
 def export_call(dynamic: bool, extra: str = "") -> str:

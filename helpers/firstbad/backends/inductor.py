@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
-from firstbad.backends.warm import TorchBackend
+from firstbad.backends.export import TorchBackend
 from firstbad.errors import SetupError, unknown
-from firstbad.locate.backend import Backend, Suspects, module_source
-from firstbad.locate.definitions import definitions_of, imports_apart
+from firstbad.search.contracts import Backend, Suspects, module_source
+from firstbad.search.stand_ins import definitions_of, imports_apart
 
 ARGUMENTS = ("backend", "mode", "dynamic", "fullgraph")  # of torch.compile. Any other option is the backend's
 NO_CACHE = {"fx_graph_cache": False}  # AOTAutograd's cache is built on this one, and goes with it

@@ -1,16 +1,14 @@
-"""TensorRT, given an .onnx file. Never imports torch."""
+"""TensorRT, for an .onnx file and for torch's export. The first never imports torch."""
 
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firstbad.backends.onnx_runtime import UNOPTIMISED
+from firstbad.backends.onnx_runtime import UNOPTIMISED, ExportedToOnnxRuntime, OnnxExport
 from firstbad.errors import SetupError, unknown
-from firstbad.locate.backend import Backend, Suspects
-from firstbad.locate.expected import Expected
-from firstbad.locate.narrow import Narrowed
-from firstbad.locate.tf32 import UnderTf32
+from firstbad.judge.expected import Expected, Narrowed, UnderTf32
+from firstbad.search.contracts import Backend, Suspects
 
 OPTIONS = {"level": range(6), "weak": (False, True), "fp16": (False, True), "tf32": (False, True)}
 PACKAGES = ("tensorrt", "tensorrt_rtx")
@@ -116,3 +114,47 @@ class TensorRT(Backend):
 
 
 FOR_ONNX_FILES = TensorRT
+
+
+# torch's ONNX exporter, then TensorRT.
+
+
+@dataclass(frozen=True)
+class ExportedToTensorRT(TensorRT):
+    flattens = True
+    drops_constants = True
+    traces_as = ExportedToOnnxRuntime.traces_as
+
+    export: OnnxExport = OnnxExport()
+
+    def needs(self) -> list[str]:
+        return ["torch", "onnxscript", *super().needs()]
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        self.without_the_engine().warm_up()
+
+    def without_the_engine(self) -> Backend:
+        return ExportedToOnnxRuntime(UNOPTIMISED, self.export)
+
+    def recipe(self, dynamic: bool) -> str:
+        imports = ["import torch", "from firstbad.engines.exported import OnTensorRT", *self._stopping()]
+        if self.marked or self.precise:
+            imports.append("from firstbad.engines.edits import compute_in_float32, made_in")
+        marked, precise = (
+            f"made_in(program.model.graph, {list(each)})" for each in (self.marked, self.precise)
+        )
+        lines = self.export.lines("program", dynamic)
+        if self.precise and not self.is_weak:
+            lines.append(f"compute_in_float32(program.model.graph, {precise})")
+        lines += self._build("OnTensorRT(program", marked, precise)
+        return "\n\n\n".join(["\n".join(imports), *self.export.helpers(), "\n".join(lines)])
+
+    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+        for sentence, export in self.export.alternatives(suspects.lowered):
+            if suspects.mended_by(variant := replace(self, export=export)):
+                yield sentence, variant
+        yield from self._in_the_engine(suspects, suspects.modules, on_pieces=False)
+
+
+FOR_MODELS = ExportedToTensorRT

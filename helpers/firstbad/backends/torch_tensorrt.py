@@ -8,10 +8,8 @@ from typing import Any
 
 from firstbad.backends.export import Export, export_call
 from firstbad.errors import SetupError, unknown
-from firstbad.locate.backend import Backend, Suspects
-from firstbad.locate.expected import Expected
-from firstbad.locate.narrow import Narrowed
-from firstbad.locate.tf32 import UnderTf32
+from firstbad.judge.expected import Expected, Narrowed, UnderTf32
+from firstbad.search.contracts import Backend, Suspects
 
 DTYPE_OPTIONS = ("enabled_precisions", "autocast_low_precision_type")
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}  # Torch-TensorRT's own

@@ -4,12 +4,9 @@ from typing import Any
 
 import click
 
-from firstbad.cli.bisect import bisect
-from firstbad.cli.diagnose import diagnose, new
-from firstbad.cli.envs import envs, lab
-from firstbad.cli.init import init
-from firstbad.cli.run import report, run
-from firstbad.cli.watch import watch
+from firstbad.cli.diagnose import diagnose, new, watch
+from firstbad.cli.envs import envs, init, lab
+from firstbad.cli.sweeps import bisect, report, run
 from firstbad.errors import SetupError
 
 

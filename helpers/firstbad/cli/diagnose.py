@@ -1,4 +1,4 @@
-"""firstbad diagnose, and firstbad new"""
+"""firstbad diagnose, watch and new"""
 
 import ast
 import gc
@@ -71,7 +71,8 @@ def diagnose(
     if env is not None and not is_inside:
         _start_again_in(env)
 
-    from firstbad.diagnosis import api, files
+    from firstbad import api
+    from firstbad.diagnosis import files
 
     out = out or workbook.unused_folder(workbook.outputs(), "diagnosis")
     earlier = files.own_files(out)
@@ -91,7 +92,8 @@ def diagnose(
 
 def _start_again_in(env: str) -> NoReturn:
     """Become the same command, on that environment's Python and with this copy of the helpers."""
-    from firstbad.sweep import environments, install, kernels
+    from firstbad.sweep import environments, install
+    from firstbad.sweep.interpreter import variables as activated
 
     environment, *others = environments.resolve([env])
     if others:
@@ -99,7 +101,7 @@ def _start_again_in(env: str) -> NoReturn:
     if not (environment.python or environment.is_built):
         click.echo(f"Building {environment.name}, for this and later runs.", err=True)
     interpreter = install.prepare(environment)
-    variables = os.environ | kernels.variables(environment, interpreter) | {INSIDE: "1"}
+    variables = os.environ | activated(environment, interpreter) | {INSIDE: "1"}
     os.execve(interpreter.python, [str(interpreter.python), "-P", "-m", "firstbad", *sys.argv[1:]], variables)
 
 
@@ -115,7 +117,43 @@ def _value(text: str) -> Any:
 @click.argument("name")
 def new(diagnosis_dir: Path, name: str) -> None:
     """Turn a diagnosis into an investigation: notebooks/NAME.ipynb."""
-    from firstbad.diagnosis.notebook import write_investigation
+    from firstbad.diagnosis.new_notebook import write_investigation
 
     path = write_investigation(diagnosis_dir, name)
     click.echo(f"Wrote {path}\nRun it across releases with: firstbad run {path.stem}")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The folder to write.  [default: a new one in outputs/]",
+)
+@click.argument("script", type=click.Path(path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def watch(out: Path | None, script: Path, arguments: tuple[str, ...]) -> None:
+    """Run a script as Python would, and diagnose each model that it compiles or exports.
+
+    Ctrl-C ends the script, and goes on to the diagnoses.
+    Exits 0 for clean, 1 for wrong or crash, and 2 otherwise.
+    """
+    from firstbad import watching
+    from firstbad.models import existing
+
+    out = (out or workbook.unused_folder(workbook.outputs(), "watch")).absolute()  # the script may move
+    watching.check_is_free(out)
+    existing(script)
+    said = sys.stderr  # the script's own output stays apart, wherever it sends that
+    watched = watching.watch().__enter__()
+    watched.stop(watching.run_script(script, arguments))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        watched.diagnose_each(lambda x: click.echo(f"\n== {x.model} on {x.backend} ==\n{x!r}", said))
+    except KeyboardInterrupt:
+        watched.gaps.append("The diagnoses were interrupted, so some models were not judged.")
+        raise
+    finally:
+        click.echo("\n".join(["", *watched.gaps, f"Report: {watched.save(out)}"]), said)
+    sys.exit(watched.exit_code)

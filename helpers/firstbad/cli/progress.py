@@ -10,11 +10,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from firstbad.records import Outcome, Run
+from firstbad.report.folder import Preview
 from firstbad.report.pictures import swept
-from firstbad.report.preview import Preview
 from firstbad.report.style import COLOURS, text_colour
 from firstbad.report.summary import by_notebook, fix_words
-from firstbad.sweep.job import Job
+from firstbad.sweep.store import Job
 
 
 def console() -> Console:

@@ -1,16 +1,27 @@
 """A diagnosis as a folder that can be shared, written without harm to what is there."""
 
 import hashlib
+import inspect
 import json
+import math
 import shutil
-from pathlib import Path
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePath
 from typing import Any
 
-from firstbad.diagnosis import words
-from firstbad.diagnosis.private import shareable
-from firstbad.diagnosis.result import STORED, Diagnosis
+import numpy as np
+
+from firstbad.diagnosis import STORED, Diagnosis, words
 from firstbad.errors import SetupError
+from firstbad.judge.leaves import as_array, children, dtype_name, is_array
 from firstbad.records import BUG_SHOWED, check_format, json_text
+from firstbad.report.privacy import Scrubber
+from firstbad.search.stand_ins import is_plain, literals_in, names_in
 from firstbad.workbook import unused_folder
 
 INDEX, REPRO, ISSUE = "index.html", "repro.py", "issue.md"
@@ -19,10 +30,10 @@ VERDICTS = (*BUG_SHOWED, "clean")
 
 
 def render(template: str, diagnosis: Diagnosis) -> str:
-    from firstbad.diagnosis.picture import around_culprits
-    from firstbad.report import html
+    from firstbad.report import pages
+    from firstbad.report.plots import around_culprits
 
-    return html.render(template, d=diagnosis, words=words, around_culprits=around_culprits)
+    return pages.render(template, d=diagnosis, words=words, around_culprits=around_culprits)
 
 
 def own_files(folder: Path) -> list[str]:
@@ -92,3 +103,144 @@ def _of_fields(stored: dict[str, Any]) -> str:
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+# What of a diagnosis is private, and the diagnosis without it.
+
+MOST_ELEMENTS, MOST_VALUES, DEEPEST = 100_000, 300_000, 7
+SMALLEST_ID, SHORTEST_TEXT = 1000, 4
+REGISTERED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")  # their names are code
+
+
+def shareable(diagnosis: Diagnosis) -> Diagnosis:
+    """Every file is written from this."""
+    culprits, repro, workaround = diagnosis.culprits, diagnosis.repro, diagnosis.workaround
+    names = [diagnosis.backend, *diagnosis.versions, *(f"{x.module} {x.ops} {x.code}" for x in culprits)]
+    scripts = [repro.script if repro else "", workaround.text if workaround else ""]
+    scrubber = Scrubber(vocabulary=" ".join([*names, *scripts]), private=diagnosis.private)
+    text, message = scrubber.text, scrubber.message
+    return replace(
+        diagnosis,
+        summary=message(diagnosis.summary),
+        detail=message(diagnosis.detail),
+        notes=list(map(message, diagnosis.notes)),
+        model=text(diagnosis.model),
+        settings=scrubber.json(diagnosis.settings),
+        error=_coarse(diagnosis.error),
+        rounding=_coarse(diagnosis.rounding),
+        culprits=[
+            replace(
+                each,
+                module=each.module and text(each.module),
+                source=each.source and text(each.source),
+                code=text(each.code),
+                detail=message(each.detail),
+            )
+            for each in culprits
+        ],
+        rows=[{key: _coarse(value) for key, value in row.items()} for row in scrubber.json(diagnosis.rows)],
+        repro=repro and replace(repro, script=scrubber.code(repro.script), output=message(repro.output)),
+        workaround=workaround
+        and replace(
+            workaround,
+            text=scrubber.code(workaround.text),
+            summary=text(workaround.summary),
+            error=_coarse(workaround.error),
+        ),
+    )
+
+
+def _coarse(error: Any) -> Any:
+    """Where a result was zeroed, its error is the value itself."""
+    return float(f"{error:.3g}") if isinstance(error, float | np.floating) else error
+
+
+def private_words(model: Any, backend: Any) -> frozenset[str]:
+    """The strings and ids that an exception might quote.
+
+    They are those in a model's inputs and attributes, and in the globals that it and the backend read.
+    """
+    modules = list(model.model.modules()) if hasattr(model.model, "modules") else []
+    own = [each for each in modules if not type(each).__module__.startswith("torch.")]
+    functions = {getattr(each.forward, "written_as", type(each).forward) for each in own}
+    held = [
+        *(each for feed in getattr(model, "feeds", ()) for each in feed.values()),
+        *(each for call in getattr(model, "calls", ()) for each in (*call.args, *call.kwargs.values())),
+        *(x for each in own for name, x in vars(each).items() if name not in REGISTERED),
+        *(x for each in own for x in _of_the_class(each)),
+        *(x for each in modules for x in (*each._parameters.values(), *each._buffers.values())),
+        *functions,
+        getattr(backend, "function", None),
+    ]
+    values: set[int | str] = set()
+    sizes: set[int] = set()
+    for value in islice(_reached_from(held), MOST_VALUES):
+        if isinstance(value, str | bytes) and len(value) >= SHORTEST_TEXT:
+            forms = (
+                (value.decode(errors="replace"), repr(value)[2:-1]) if isinstance(value, bytes) else [value]
+            )
+            values.update(map(str, forms))
+        elif isinstance(value, int | np.integer) and abs(int(value)) >= SMALLEST_ID:
+            values.add(abs(int(value)))
+        elif isinstance(value, _Shape):
+            sizes.update(value)
+    literals = set().union(*(literals_in(each.__code__) for each in functions if inspect.isfunction(each)))
+    return frozenset(str(x) for x in values - literals if not is_plain(x, sizes))
+
+
+class _Shape(tuple[int, ...]):
+    """Sizes are structure, even where an id happens to equal one."""
+
+
+def _reached_from(values: list[Any]) -> Iterator[Any]:
+    """The nearest first."""
+    seen = {}  # it holds each object, so that no id is used twice
+    for _ in range(DEEPEST):
+        yield from values
+        inner: list[Any] = []
+        for value in values:
+            if id(value) not in seen and len(inner) < MOST_VALUES and not isinstance(value, _Shape):
+                seen[id(value)] = value
+                with suppress(Exception):  # such as a tensor with no data, or a closure's empty cell
+                    inner += _parts(value)
+        values = inner
+
+
+def _parts(value: Any) -> list[Any]:
+    if is_array(value):
+        has_ids = not any(kind in dtype_name(value) for kind in ("complex", "bool", "int8"))
+        flat = as_array(value.reshape(-1)[: MOST_ELEMENTS * has_ids])
+        if flat.dtype.kind == "f":  # decimals are cut from every message, but a large number may have none
+            flat = flat[(abs(flat) >= SMALLEST_ID) & (abs(flat) < 1e15)]
+        return [_Shape(map(int, value.shape)), *set(flat.tolist())]
+    if isinstance(value, float) and math.isfinite(value):
+        return [int(value), round(value)]
+    if isinstance(value, PurePath):
+        return [str(value), value.name]
+    if isinstance(value, Mapping):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.isfunction(value):
+        if "-packages" in value.__code__.co_filename:
+            return []
+        known = {**value.__globals__, **inspect.getclosurevars(value).nonlocals}
+        return [*(value.__defaults__ or ()), *(known[x] for x in names_in(value.__code__) if x in known)]
+    is_code = inspect.ismodule(value) or inspect.isclass(value) or hasattr(type(value), "forward")
+    return [] if is_code else [*(child for _, child in children(value)), *_of_the_class(value)]
+
+
+def _of_the_class(value: Any) -> list[Any]:
+    """The attributes of the user's own classes. A library's are public."""
+    files = {
+        kind: getattr(sys.modules.get(kind.__module__), "__file__", "") or "" for kind in type(value).__mro__
+    }
+    return [
+        attribute
+        for kind, file in files.items()
+        if "-packages" not in file and kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+        for name, attribute in vars(kind).items()
+        if not (name.startswith("__") or callable(attribute))
+    ]

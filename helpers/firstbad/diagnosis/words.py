@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from firstbad.records import Culprit, Workaround
 
 if TYPE_CHECKING:
-    from firstbad.diagnosis.result import Diagnosis
+    from firstbad.diagnosis import Diagnosis
 
 MOST_LISTED = 8
 

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from firstbad.errors import SetupError, not_installed
-from firstbad.limits import CALLS, INPUT_BYTES
-from firstbad.locate.leaves import as_numpy, leaves
+from firstbad.errors import CALLS, INPUT_BYTES, SetupError, not_installed
+from firstbad.judge.leaves import as_numpy, leaves
 
 Inputs = tuple[Any, ...] | dict[str, Any]  # of one call
 

@@ -10,16 +10,16 @@ from operator import length_hint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from firstbad.errors import SetupError, unknown
-from firstbad.limits import CALLS
-from firstbad.locate.leaves import is_array
-from firstbad.locate.sources import shorten
-from firstbad.models.forms import existing, is_pretrained
+from firstbad.errors import CALLS, SetupError, unknown
+from firstbad.judge.leaves import is_array
+from firstbad.judge.outcomes import shorten
+from firstbad.models import existing, is_pretrained
 
 if TYPE_CHECKING:
     import torch
 
-    from firstbad.torch_graphs.problem import Call
+    from firstbad.subjects.torch.problem import Call
+
 
 FORMS = "file.py[:function], model.pt2, model.onnx, hf:ID or a saved Hugging Face folder"
 INPUT_FORMS = "a tuple, a dict of keywords, or a list of those"
@@ -98,9 +98,9 @@ def of_program(program: Any) -> tuple[Any, Any]:
     """An exported program's module, and its example with the dynamic dimensions marked."""
     import torch
 
+    from firstbad.subjects.torch.problem import Call
+    from firstbad.subjects.torch.state import fresh
     from firstbad.torch_compat import mark_dynamic
-    from firstbad.torch_graphs.problem import Call
-    from firstbad.torch_graphs.state import fresh
 
     if not program.example_inputs:
         return program.module(), None
@@ -117,7 +117,7 @@ def of_program(program: Any) -> tuple[Any, Any]:
 def as_module(model: Any) -> "torch.nn.Module":
     import torch
 
-    from firstbad.models.compiled import Uncompiled
+    from firstbad.subjects.torch.model import Uncompiled
 
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
@@ -137,7 +137,7 @@ def as_module(model: Any) -> "torch.nn.Module":
 
 def _batches(source: Iterable[Any]) -> list[Any]:
     """A DataLoader gives a list for the arguments of a call, or a bare tensor. It may reuse their memory."""
-    from firstbad.torch_graphs.state import fresh
+    from firstbad.subjects.torch.state import fresh
 
     if hint := length_hint(source):
         CALLS.check(hint, "The iterable of inputs")
@@ -148,7 +148,7 @@ def _batches(source: Iterable[Any]) -> list[Any]:
 def as_calls(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> list["Call"]:
     import torch
 
-    from firstbad.torch_graphs.problem import Call
+    from firstbad.subjects.torch.problem import Call
 
     def one(each: Any) -> Call:
         if isinstance(each, Call):

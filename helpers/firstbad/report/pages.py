@@ -1,43 +1,35 @@
-"""The pages of a sweep's report."""
+"""Self-contained HTML, with no script and nothing that loads from elsewhere."""
 
-from collections.abc import Sequence
+from base64 import b64encode
+from datetime import date
 from functools import cache
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from nbformat import NotebookNode
+from pygments.formatters import HtmlFormatter
 
-from firstbad.records import MEANINGS, Run
-from firstbad.report import pictures, summary
-from firstbad.report.html import render
-
-
-def index_page(
-    runs: Sequence[Run], changes: Sequence[tuple[Run, Run]] = (), left_out: Sequence[str] = ()
-) -> str:
-    shown = {"runs": runs, "changes": changes, "left_out": left_out}
-    return render(
-        "index.html",
-        **shown,
-        summary=summary,
-        pictures=pictures,
-        fix_words=summary.fix_words,
-        meanings=MEANINGS,
-    )
+from firstbad.report.plots import Plot
+from firstbad.report.style import badge, banner, highlighted
 
 
 @cache
-def _exporter() -> Any:
-    from nbconvert import HTMLExporter
-
-    return HTMLExporter(
-        template_name="basic",
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
-        exclude_anchor_links=True,
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("firstbad.report"), autoescape=True, undefined=StrictUndefined
     )
+    templates.filters["badge"] = lambda outcome: Markup(badge(outcome))
+    templates.filters["banner"] = lambda outcome, text: Markup(banner(outcome, text))
+    templates.filters["code"] = lambda source: Markup(highlighted(source))
+    templates.filters["number"] = lambda value: "" if value is None else f"{value:.2g}"
+    templates.filters["picture"] = _data_address
+    templates.globals["code_style"] = Markup(HtmlFormatter(style="friendly").get_style_defs(".highlight"))
+    return templates
 
 
-def notebook_page(notebook: NotebookNode, run: Run) -> str:
-    body, _ = _exporter().from_notebook_node(notebook)
-    return render("notebook.html", run=run, body=Markup(body), summary=summary)
+def _data_address(figure: Plot) -> str:
+    return "data:image/png;base64," + b64encode(figure.png(dpi=150)).decode()
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(today=date.today(), **values)

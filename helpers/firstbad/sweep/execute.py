@@ -20,16 +20,14 @@ from nbformat import NotebookNode
 
 from firstbad import workbook
 from firstbad.errors import SetupError
-from firstbad.locate.leaves import leaves
+from firstbad.judge.leaves import leaves
+from firstbad.report.folder import notebook_page
 from firstbad.report.notebooks import read_notebook, run_of, scrubber_for
-from firstbad.report.pages import notebook_page
 from firstbad.sweep import papermill_process
 from firstbad.sweep.environments import cache_folder
-from firstbad.sweep.interpreter import Interpreter
-from firstbad.sweep.job import Job
-from firstbad.sweep.kernels import helpers_path, write_kernel
+from firstbad.sweep.interpreter import Interpreter, helpers_path, write_kernel
 from firstbad.sweep.papermill_process import EXECUTED, KERNEL, KERNEL_DIED, PARAMETERS, SOURCE
-from firstbad.sweep.store import Result, stamp_of
+from firstbad.sweep.store import Job, Result, stamp_of
 
 RENDERING = threading.Lock()  # nbconvert's exporter is shared
 NOT_THE_USERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/lib/", "/run/")

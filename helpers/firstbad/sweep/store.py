@@ -1,4 +1,4 @@
-"""Finished runs, kept so that an unchanged one is never made twice."""
+"""A job, and the finished runs that are kept so that an unchanged job is never run twice."""
 
 import contextlib
 import hashlib
@@ -8,12 +8,55 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from firstbad import workbook
 from firstbad.records import Run, check_format, write_json
-from firstbad.sweep.environments import cache_folder, digest
+from firstbad.report.privacy import Scrubber
+from firstbad.sweep.environments import Environment, cache_folder, digest
 from firstbad.sweep.interpreter import Interpreter
-from firstbad.sweep.job import Job
+from firstbad.sweep.investigations import Investigation
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 900
+    gibibytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    investigation: Investigation
+    environment: Environment
+    parameters: dict[str, Any]
+    limits: Limits = Limits()
+    in_a_grid: bool = False
+    force: bool = False
+    home: Path = field(default_factory=Path.home)  # the sender's, which a worker must hide too
+
+    @property
+    def stem(self) -> str:
+        point = f"--{digest(sorted(self.parameters.items()))[:8]}" if self.in_a_grid else ""
+        return f"{self.investigation.name}--{self.environment.slug}{point}"
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.environment.needs_gpu or str(self.parameters.get("device")).startswith("cuda")
+
+    def stamp(self, run: Run, scrubber: Scrubber | None = None) -> Run:
+        """Say whose result this is, in a form that can be shared."""
+        scrubber, python = scrubber or Scrubber({self.home: "~"}), self.environment.python
+        return replace(
+            run,
+            notebook=self.investigation.name,
+            title=scrubber.text(self.investigation.title),
+            environment=scrubber.text(self.environment.name) if python else self.environment.name,
+            parameters=scrubber.json(self.parameters),
+            detail=scrubber.text(run.detail),
+        )
+
+
+# Finished runs, kept so that an unchanged one is never made twice.
 
 RUN, NOTEBOOK, PAGE = "run.json", "notebook.ipynb", "page.html"
 

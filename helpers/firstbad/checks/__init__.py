@@ -1,1 +1,0 @@
-"""Checks for any model, one for each kind of bug that the investigations teach."""

@@ -1,1 +1,0 @@
-"""What a notebook calls: trials against a reference, their tables, and the verdict."""

@@ -1,0 +1,1 @@
+"""Is a result right? Its leaves, the rounding that they may have, and the outcome. Never imports torch."""

@@ -1,1 +1,0 @@
-"""Tell a fault from rounding, and find where it enters."""

@@ -1,0 +1,114 @@
+"""What was asked of `diagnose`, and the model that it comes to."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from firstbad.errors import CALLS, SetupError, not_installed
+from firstbad.judge.outcomes import shorten
+from firstbad.models import existing, is_onnx, is_pretrained
+from firstbad.models.inputs import beside, read_inputs
+from firstbad.models.load import as_calls, as_module, load_torch
+from firstbad.search.contracts import Backend, Model
+from firstbad.workers import can_fork
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Any
+    args: Any
+    kwargs: Mapping[str, Any] | None
+    backend: Backend
+    dtype: str | None
+    reference: str | Path | None
+    inputs: str | Path | None
+    locate_only: bool
+    scratch: str  # removed by the caller, whatever becomes of the processes that write there
+    backend_is_named: bool = True  # false if it is the default
+
+    @property
+    def is_named(self) -> bool:
+        return isinstance(self.model, str | Path)
+
+    @property
+    def is_file(self) -> bool:
+        """An .onnx file, for which torch is never imported."""
+        return is_onnx(self.model)
+
+    @property
+    def causes(self) -> ModuleType | None:
+        """The checks that only a torch model has."""
+        return None if self.is_file else import_module("firstbad.pipeline.causes")
+
+    @property
+    def label(self) -> str:
+        if self.is_named:
+            return shorten(str(self.model))
+        return getattr(self.model, "__name__", type(getattr(self.model, "_orig_mod", self.model)).__name__)
+
+    def absent(self) -> str:
+        """What is not installed, and how to install it."""
+        own = ["onnx", "onnx_ir", "onnxruntime"] if self.is_file else ["torch"]
+        own += ["transformers"] * (self.is_named and is_pretrained(str(self.model)))
+        return not_installed(*own, *self.backend.needs())
+
+    def load(self) -> Model:
+        return self._load_onnx() if self.is_file else self._load_torch()
+
+    def _load_onnx(self) -> Model:
+        from firstbad.subjects.onnx.onnx_model import OnnxModel
+
+        if self.dtype:
+            raise SetupError("An .onnx file has its dtypes built in. Leave out --dtype, or export it again.")
+        if self.reference and not is_onnx(self.reference):
+            raise SetupError("The reference of an .onnx file must be another .onnx file.")
+        given = self.kwargs if isinstance(self.args, tuple) and not self.args else self.args
+        calls = read_inputs(existing(self.inputs), as_torch=False) if self.inputs else given
+        feeds = [] if calls is None else calls if isinstance(calls, list) else [calls]
+        if not all(isinstance(feed, Mapping | tuple) for feed in feeds):
+            raise SetupError(
+                "The inputs of an .onnx file must be a dict or tuple of arrays, or a list of those."
+            )
+        CALLS.check(len(feeds), "The list of inputs")
+        return OnnxModel(
+            existing(self.model), existing(self.reference) if self.reference else None, feeds or None
+        )
+
+    def _load_torch(self) -> Model:
+        import torch
+        import torch._dynamo  # every trial needs it, so import it once
+        import torch._inductor.codecache  # now, or it keeps its compiled headers in the scratch folder
+
+        from firstbad.pipeline.as_compiled import add_another_size
+        from firstbad.subjects.torch.model import TorchModel, Uncompiled, mark_varying
+        from firstbad.subjects.torch.problem import cast
+
+        torch._inductor.codecache.cache_dir()  # and its kernels too
+        if self.reference:
+            raise SetupError(
+                "A torch model is judged against itself in eager. --reference is for .onnx files."
+            )
+        model, inputs = load_torch(str(self.model)) if self.is_named else (self.model, self.args)
+        if self.inputs:
+            inputs = beside(model, inputs, read_inputs(existing(self.inputs), as_torch=True))
+        elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
+            inputs = self.args
+        plain = Uncompiled(model)
+        module, calls = as_module(plain.model), mark_varying(as_calls(inputs, self.kwargs))
+        if self.dtype and not self.backend.sets_dtype:
+            module, calls = cast(
+                module if can_fork() else copy.deepcopy(module), calls, getattr(torch, self.dtype)
+            )
+        if self.backend.name == "decode":
+            from firstbad.subjects.decoding.loops import with_a_start_token
+
+            calls = [with_a_start_token(module, call) for call in calls]
+        loaded = TorchModel(module, calls, stateless=self.backend.stateless)
+        loaded.compiled_with, loaded.uncompiling = plain.settings, plain.code
+        if self.backend.method == "compiled":
+            add_another_size(loaded)
+        return loaded

@@ -1,0 +1,1 @@
+"""An .onnx file as the search sees it. Never imports torch."""

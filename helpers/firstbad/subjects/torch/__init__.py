@@ -1,0 +1,1 @@
+"""A torch model as the search sees it."""

@@ -1,0 +1,315 @@
+"""The user's whole torch model."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from firstbad.errors import SetupError
+from firstbad.judge.leaves import Nothing, Opaque, leaves
+from firstbad.judge.outcomes import CLEARLY_WRONG, Failure, Trial, shorten, user_line
+from firstbad.monitor import monitoring
+from firstbad.search.contracts import Backend, Graph, Problem, module_source
+from firstbad.subjects.torch.problem import INPUT, MOST_NAMED, Call, TorchProblem
+from firstbad.subjects.torch.shadow import Shadow
+from firstbad.subjects.torch.state import fresh, frozen, restoring
+from firstbad.subjects.torch.tape import is_loaded_program
+from firstbad.subjects.torch.tape_graph import TapeGraph
+from firstbad.torch_compat import (
+    compile_settings,
+    compiled_call,
+    compiled_entry,
+    mark_dynamic,
+    new_graph_caches,
+    not_compiling,
+)
+
+
+@dataclass
+class Visit:
+    """One call of one module."""
+
+    name: str
+    parent: str | None
+    call: Call
+    output: Any = None
+
+
+@dataclass(frozen=True)
+class Resized:
+    """The dynamic dimensions that the user's own calls never vary."""
+
+    dims: str
+    call: int | None  # the call that was added to vary them, if the model takes one
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(*args, **kwargs)
+
+
+class TorchModel(TorchProblem):
+    compiled_with: Mapping[str, Mapping[str, Any]] = {}  # the settings of each module that came compiled
+    uncompiling: Sequence[str] = ()  # the code that turns the user's object into `model`
+    calls_compiled: Mapping[str, Any] | None = (
+        None  # the settings of the first compiled function that it calls
+    )
+    resized: Resized | None = None
+
+    def check_reference(self) -> None:
+        """Raise SetupError for a model that no backend could be judged on."""
+        generators = _generators()
+        try:
+            with monitoring(self._note_compiled) as monitor:
+                monitor(compiled_entry())
+                expected = self.expected()
+        except Exception as error:
+            failure = Failure.of(error)
+            source, _ = user_line(failure.trace)
+            at = f" at {shorten(source)}" if source else ""
+            advice = "No backend is to blame: check that the inputs fit the model."
+            raise SetupError(
+                f"The model fails in eager{at}, with {str(failure).rstrip('.')}. {advice}"
+            ) from error
+        outputs = [
+            leaf for each in expected for name, leaf in each.eager.items() if not name.startswith(INPUT)
+        ]
+        if not self._changed and all(isinstance(leaf, Nothing | Opaque) for leaf in outputs):
+            raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
+        if generators != _generators():
+            self.check_repeats()
+        # A backend can keep its state out of sight, or freeze it, but the next call shows that.
+        if self._python_writes or (self._changed and not self.stateless):
+            self._call_in_turn(2)
+        if len(self.calls) - 1 in self._python_writes:
+            self._call_in_turn(3)  # Dynamo takes a number for a variable only once it has changed
+
+    def _note_compiled(self, frame: FrameType) -> None:
+        if self.calls_compiled is None and (found := compiled_call(frame)):
+            self.calls_compiled = found[1]
+
+    def _call_in_turn(self, count: int) -> None:
+        """Have at least that many calls, each of which finds the state that the last one left."""
+        if len(self.calls) >= count and not self.starts_afresh:
+            return
+        before = self.calls, self._expected, self.starts_afresh
+        self.calls = self.calls + [_with_other_values(self.calls[0])] * (count - len(self.calls))
+        self._expected, self.starts_afresh = None, False
+        try:
+            self.expected()
+        except Exception:
+            self.calls, self._expected, self.starts_afresh = before  # such as a cache that is now full
+
+    def with_module(self, module: torch.nn.Module) -> "TorchModel":
+        """The same calls, on a model that has been changed."""
+        changed = copy.copy(self)
+        changed.model, changed._expected = module, None
+        return changed
+
+    def check_repeats(self) -> None:
+        for expected, again in zip(self.expected(), self.run_eager(Shadow()), strict=True):
+            if expected.compare({name: frozen(leaf) for name, leaf in again.items()}).wrong:
+                training = [name or "the model" for name, each in self.model.named_modules() if each.training]
+                advice = "Call model.eval() first." if training else "Pass the random values in as inputs."
+                raise SetupError(
+                    f"The model is random: two eager runs differ, so no backend is to blame. {advice}"
+                )
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.starts_afresh and self._changed:
+            state = ", ".join(sorted(self._changed)[:3])
+            notes.append(
+                f"The model writes to its state ({state}). The export has none, so only outputs count."
+            )
+        if self._python_writes and len(self.calls) > 1:
+            notes.append("The model keeps state in Python, so it is called more than once on the same build.")
+        if unread := self.unread():
+            notes.append(f"Not compared, since they cannot be read: {', '.join(unread[:MOST_NAMED])}.")
+        return notes
+
+    def graph(self, call: int, backend: Backend) -> Graph:
+        return TapeGraph(self, call, backend.traces_as)
+
+    def has_module(self, name: str) -> bool:
+        return not is_loaded_program(self.model)
+
+    @cached_property
+    def _visits(self) -> list[list[Visit]]:
+        visits = []
+        for call in map(fresh, self.calls):
+            with restoring(self.model), torch.no_grad(), not_compiling(), _visiting(self.model) as found:
+                self.model(*call.args, **call.kwargs)
+            visits.append(found)
+        return visits
+
+    def called_by(self, module: str) -> Sequence[str]:
+        return list(dict.fromkeys(visit.name for visit in self._visits[0] if visit.parent == module))
+
+    def part(self, module: str) -> Callable[[], Problem]:
+        if not module:
+            return lambda: self
+        calls = [next((v.call for v in visits if v.name == module), None) for visits in self._visits]
+        inner = self.model.get_submodule(module)
+
+        def make() -> Problem:
+            # An export keeps a buffer that the outermost module replaces, and may lose an inner one's.
+            is_nested = any(name.startswith(f"{module}.") for name in self._changed)
+            part = TorchProblem(
+                _Holder(inner) if is_nested else inner,
+                mark_varying(list(filter(None, calls))),
+                stateless=self.stateless,
+            )
+            part.starts_afresh = self.starts_afresh
+            return part
+
+        return make
+
+    def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
+        try:
+            untouched = copy.deepcopy(self.model)  # the backend may change the model that it is given
+            with new_graph_caches(), torch.no_grad():
+                model, compiled = self.build(backend)
+                with _visiting(compiled if isinstance(compiled, torch.nn.Module) else model) as visits:
+                    for call in map(fresh, self.calls):
+                        compiled(*call.args, **call.kwargs)
+        except Exception:
+            return {}  # this backend does not run the model's modules
+        modules = dict(untouched.named_modules())
+        guilty: dict[str, Trial] = {}
+        for visit in visits:
+            try:
+                (expected,) = TorchProblem(modules[visit.name], [visit.call], stateless=True).expected()
+            except Exception:
+                continue
+            comparison = expected.compare(leaves(visit.output))
+            if comparison.wrong and visit.name:
+                guilty.setdefault(visit.name, Trial("wrong", comparison))
+        innermost = {
+            name: trial for name, trial in guilty.items() if not any(x.startswith(f"{name}.") for x in guilty)
+        }
+        return {name: trial for name, trial in innermost.items() if trial.excess > CLEARLY_WRONG} or innermost
+
+
+def _with_other_values(call: Call) -> Call:
+    """The same values twice can hide a lost state, as in attention. Masks and ids stay as they are."""
+    for tensor in (call := fresh(call)).tensors().values():
+        with suppress(RuntimeError):  # such as an expanded tensor
+            if tensor.is_floating_point() and (tensor != tensor.round()).any():
+                tensor.detach().mul_(0.875)
+    return call
+
+
+@contextmanager
+def _visiting(model: torch.nn.Module) -> Iterator[list[Visit]]:
+    """Note the inputs and output of each module call."""
+    visits: list[Visit] = []
+    running: list[Visit] = []
+
+    @torch.compiler.disable
+    def enter(name: str, args: Any, kwargs: Any) -> None:
+        running.append(Visit(name, running[-1].name if running else None, fresh(Call(args, kwargs))))
+        visits.append(running[-1])
+
+    @torch.compiler.disable
+    def leave(output: Any) -> None:
+        running.pop().output = fresh(output)
+
+    with ExitStack() as hooks:
+        for path, module in getattr(model, "_orig_mod", model).named_modules():
+            before = lambda _, args, kwargs, name=path: enter(name, args, kwargs)  # noqa: E731
+            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output: leave(output)))
+        yield visits
+
+
+def mark_varying(calls: Sequence[Call]) -> list[Call]:
+    """Copies of the calls, with each dimension that differs between them marked as dynamic."""
+    calls = [fresh(call) for call in calls]
+    tensors = [call.tensors() for call in calls]
+    for name in tensors[0]:
+        versions = [each[name] for each in tensors if name in each]
+        if len({each.ndim for each in versions}) == 1:
+            sizes = zip(*(each.shape for each in versions), strict=True)
+            dims = [dim for dim, seen in enumerate(sizes) if len(set(seen)) > 1]
+            for each in versions:
+                mark_dynamic(each, dims)
+    return calls
+
+
+def _generators() -> Any:
+    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state().tolist(), cuda, pickle.dumps(np.random.get_state())
+
+
+# A model that comes compiled, in whole or in part: the plain model inside it, and the settings it had.
+
+INSIDE = "_torchdynamo_orig_callable"
+
+
+class Uncompiled:
+    """The user's object stays as it is. `model` shares its weights."""
+
+    def __init__(self, given: Any) -> None:
+        self.settings: dict[str, dict[str, Any]] = {}  # by module; "" is the whole
+        self.code: list[str] = []  # does the same to `model` in place, and nothing to a plain one
+        self._copies: dict[torch.nn.Module, torch.nn.Module] = {}
+        if not isinstance(given, torch.nn.Module) and self._is_compiled("", given):
+            self.code.append(f'model = getattr(model, "{INSIDE}", model)')
+            given = getattr(given, INSIDE)
+        self.model = self._plain(given, "") if isinstance(given, torch.nn.Module) else given
+
+    def _is_compiled(self, name: str, value: Any) -> bool:
+        if (settings := compile_settings(value)) is not None:
+            self.settings.setdefault(name, settings)
+        return settings is not None
+
+    def _plain(self, module: Any, name: str) -> torch.nn.Module:
+        source = module_source(name)
+        while self._is_compiled(name, module):  # torch.compile(module)
+            inner, (parent, _, child) = f'getattr({source}, "_orig_mod", {source})', name.rpartition(".")
+            is_attribute = source == f"{module_source(parent)}.{child}" or not name
+            swapped = f'{module_source(parent)}.add_module("{child}", {inner})'
+            self.code.append(f"{source} = {inner}" if is_attribute else swapped)
+            module = module._orig_mod
+        if module in self._copies:
+            return self._copies[module]
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module))
+        changes: dict[str, Any] = {}
+        if self._is_compiled(name, getattr(module, "_compiled_call_impl", None)):  # module.compile()
+            self.code.append(f"{source}._compiled_call_impl = None")
+            changes["_compiled_call_impl"] = None
+        if self._is_compiled(name, forward := getattr(module, "forward", None)):
+            inner, changes["forward"] = (
+                f'getattr({source}.forward, "{INSIDE}", {source}.forward)',
+                getattr(forward, INSIDE),
+            )
+            if isinstance(forward, MethodType):  # a decorator in the class
+                inner, changes["forward"] = (
+                    f"{inner}.__get__({source})",
+                    MethodType(changes["forward"], module),
+                )
+            self.code.append(f"{source}.forward = {inner}")
+        children = {
+            key: None if x is None else self._plain(x, f"{name}.{key}".lstrip("."))
+            for key, x in module._modules.items()
+        }
+        if any(children[key] is not child for key, child in module._modules.items()):
+            changes["_modules"] = children
+        vars(twin).update(changes)
+        for key, value in vars(twin).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                vars(twin)[key] = MethodType(value.__func__, twin)
+        return self._copies.setdefault(module, twin if changes else module)

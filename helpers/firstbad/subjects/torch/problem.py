@@ -1,0 +1,359 @@
+"""A torch model with its calls: what eager gives, and what a backend gives."""
+
+import contextlib
+import copy
+import random
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from firstbad.errors import SetupError
+from firstbad.judge.expected import AFTER_THE_CALL, CloseCalls, Expected, Later, Leaves, Tf32
+from firstbad.judge.leaves import Nothing, Opaque, as_array, is_array, leaves
+from firstbad.judge.parts import Spread
+from firstbad.search.contracts import Backend
+from firstbad.subjects.torch.perturbations import REACHES, Nudge, Shake
+from firstbad.subjects.torch.shadow import Shadow, has_shadow
+from firstbad.subjects.torch.state import (
+    PythonState,
+    fresh,
+    frozen,
+    restoring,
+    state_of,
+    tensors_in,
+    watch_for_writes,
+    watch_output,
+    watch_plain_inputs,
+)
+from firstbad.torch_compat import (
+    dynamic_dims,
+    forget_compile_threads,
+    mark_dynamic,
+    new_graph_caches,
+    not_compiling,
+    unmark,
+)
+from firstbad.workers import can_fork
+
+STATE, INPUT = f"{AFTER_THE_CALL}model.", AFTER_THE_CALL
+OVERWRITE = f"{AFTER_THE_CALL}a write to the output of the call before"
+MOST_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return tensors_in(self.args, "args") | tensors_in(self.kwargs, "kwargs")
+
+    def watch(self) -> Callable[[], dict[str, Any]]:
+        return watch_plain_inputs(vars(self))
+
+
+class TorchProblem:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        calls: Sequence[Call],
+        names: Sequence[str] | None = None,
+        stateless: bool = False,
+    ) -> None:
+        """`names` labels the outputs of a piece.
+
+        If `stateless`, each call starts afresh and side effects pass.
+        """
+        self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
+        self.starts_afresh = stateless
+        self.remarks: list[str] = []
+        self._expected: list[Expected] | None = None
+        self._changed: set[str] = set()  # the state that eager writes to
+        self._python_writes: set[int] = set()  # the calls in which it changes a counter, a list or the like
+        self._reuses_outputs = False
+
+    def expected(self) -> list[Expected]:
+        if self._expected is None:
+            self._expected = (expect if self.names is None else expect_of_a_piece)(self.run_eager)
+        return self._expected
+
+    def run_eager(self, shadow: Shadow) -> Iterator[Leaves]:
+        for calls in [[call] for call in self.calls] if self.starts_afresh else [self.calls]:
+            with restoring(self.model) as shadow.before_write, torch.no_grad():
+                is_overwritten = watch_output(None)
+                for number, call in enumerate(map(fresh, calls)):
+                    before, in_python, changes = state_of(self.model), PythonState(self.model), call.watch()
+                    with not_compiling(), shadow:
+                        output = self.model(*call.args, **call.kwargs)
+                    self._reuses_outputs |= is_overwritten()
+                    is_overwritten = watch_output(output if number + 1 < len(calls) else None)
+                    state = state_of(self.model)
+                    self._changed |= {
+                        name
+                        for name, tensor in state.items()
+                        if before.get(name) is not tensor or shadow.wrote_to(tensor)
+                    }
+                    if in_python.has_changed() or any(map(shadow.wrote_to, in_python.tensors)):
+                        self._python_writes.add(number)
+                    yield self.leaves_of(output, call, state, changes())
+
+    def run(self, backend: Backend) -> Iterator[Leaves]:
+        expected = self.expected()
+        loud = torch._dynamo.config.patch(suppress_errors=False)  # or a crash would fall back to eager
+        with restoring(self.model), new_graph_caches(), loud, torch.no_grad():
+            own = set() if self.stateless else state_of(self.model).keys() - self._changed
+            before = random.getstate()
+            model, compiled = self.build(backend)
+            random.setstate(before)  # so that the calls draw what they drew in eager
+            self.remarks = backend.remarks(compiled)
+            # After the build, which may fold or quantise the weights as it likes.
+            written = watch_for_writes({k: x for k, x in _state(model, compiled).items() if k in own})
+            is_overwritten = watch_output(None)
+            for call, wanted in zip(map(fresh, self.calls), expected, strict=True):
+                if backend.compiles_each_shape:
+                    unmark(call.tensors().values())
+                changes = call.watch()
+                output = compiled(*call.args, **call.kwargs)
+                state, changed = _state(model, compiled), {} if self.stateless else changes()
+                out_of_sight = self._out_of_sight(backend)
+                found = self.leaves_of(
+                    output, call, {k: x for k, x in state.items() if k not in out_of_sight}, changed
+                )
+                found = {k: x for k, x in found.items() if k in wanted.eager or not k.startswith(INPUT)}
+                found |= {k: x for k, x in wanted.eager.items() if _state_in(k, out_of_sight)}
+                if backend.flattens:
+                    found = self._with_eagers_names(output, found, wanted.eager, backend)
+                found |= {f"{AFTER_THE_CALL}a write to model.{x}": "a write" for x in written(state)}
+                found |= {
+                    f"{INPUT}a write to {x}": "a write" for x in changed if INPUT + x not in wanted.eager
+                }
+                if is_overwritten() and not self._reuses_outputs:
+                    found[OVERWRITE] = "a write"
+                is_overwritten = watch_output(output if len(self.calls) > 1 else None)
+                yield {name: frozen(leaf) for name, leaf in found.items()}
+
+    def _out_of_sight(self, backend: Backend) -> set[str]:
+        """The state that this build does not show. Only the outputs of later calls can judge it."""
+        if "exporting" not in backend.traces_as or self.stateless:
+            return set()
+        registered = chain(
+            self.model.named_buffers(remove_duplicate=False),
+            self.model.named_parameters(remove_duplicate=False),
+        )
+        names = self._changed - (set() if backend.hides_state else dict(registered).keys())
+        if names:
+            listed = ", ".join(sorted(names)[:MOST_NAMED])
+            self._remark(f"The build does not show the state {listed}, so the next call's outputs judge it.")
+        return names
+
+    def _remark(self, text: str) -> None:
+        self.remarks = list(dict.fromkeys([*self.remarks, text]))
+
+    def _with_eagers_names(
+        self, output: Any, found: Leaves, eager: Leaves, backend: Backend
+    ) -> dict[str, Any]:
+        """Match a flat list of tensors by position. Any other output must have eager's own names."""
+        effects = {name: leaf for name, leaf in found.items() if name.startswith(INPUT)}
+        outputs = {name: leaf for name, leaf in found.items() if name not in effects}
+        names = [name for name in eager if not name.startswith(INPUT)]
+        if list(map(_words, outputs)) == list(map(_words, names)):  # as with a dict in place of a dataclass
+            return dict(zip(names, outputs.values(), strict=True)) | effects
+        listed = output if type(output) in (list, tuple) else [output]
+        is_flat = all(is_array(x) or isinstance(x, int | float | str | None) for x in listed)
+        if not is_flat or (outputs.keys() < set(names) and not backend.drops_constants):
+            return dict(found)
+        choices = [names, [name for name in names if not isinstance(eager[name], Nothing)]]
+        if backend.drops_constants:
+            choices.append([name for name in names if is_array(eager[name])])
+        kept = next((each for each in choices if len(each) == len(outputs)), None)
+        if kept is None:
+            return dict(found)
+        if dropped := [name for name in names if name not in kept]:
+            self._remark(
+                f"Not compared, since the build returns no such part: {', '.join(dropped[:MOST_NAMED])}."
+            )
+        return (
+            {name: eager[name] for name in names} | dict(zip(kept, outputs.values(), strict=True)) | effects
+        )
+
+    def unread(self) -> list[str]:
+        """The parts of the output that cannot be compared."""
+        found = (item for each in self.expected() for item in each.eager.items())
+        return list(dict.fromkeys(f"{name} ({leaf})" for name, leaf in found if isinstance(leaf, Opaque)))
+
+    def build(self, backend: Backend) -> tuple[torch.nn.Module, Callable[..., Any]]:
+        model = self.model if can_fork() else copy.deepcopy(self.model)  # a fork is its own copy
+        forget_compile_threads()
+        example = fresh(self.example())
+        given = {
+            "dynamic_shapes": self.dynamic_shapes(example),
+            "calls": [(x.args, x.kwargs) for x in self.calls],
+        }
+        return model, backend.build(model, args=example.args, kwargs=example.kwargs, **given)
+
+    def example(self) -> Call:
+        """The call to trace with. Export would take a dynamic size of 0 or 1 for a constant."""
+
+        def is_general(call: Call) -> bool:
+            return all(each.shape[dim] > 1 for each in call.tensors().values() for dim in dynamic_dims(each))
+
+        return next(filter(is_general, self.calls), self.calls[0])
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(map(dynamic_dims, self.example().tensors().values()))
+
+    def dynamic_shapes(self, call: Call) -> Any:
+        if not self.is_dynamic:
+            return None
+        shapes = torch.export.ShapesCollection()
+        for tensor in call.tensors().values():
+            if dims := dynamic_dims(tensor):
+                shapes[tensor] = dict.fromkeys(dims, torch.export.Dim.AUTO)
+        return shapes.dynamic_shapes(self.model, call.args, call.kwargs)
+
+    def leaves_of(
+        self, output: Any, call: Call, state: dict[str, torch.Tensor], changed: dict[str, Any]
+    ) -> dict[str, Any]:
+        found = leaves(output)
+        if self.names is not None and len(found) == len(self.names):
+            found = dict(zip(self.names, found.values(), strict=True))
+        if self.stateless:
+            return found
+        effects = {STATE + name: state[name] for name in sorted(self._changed) if name in state}
+        effects |= {INPUT + name: x for name, x in (call.tensors() | changed).items()}
+        return found | {path: leaf for name, x in effects.items() for path, leaf in leaves(x, name).items()}
+
+
+def cast(
+    model: torch.nn.Module, calls: Sequence[Call], dtype: torch.dtype
+) -> tuple[torch.nn.Module, list[Call]]:
+    """Cast the model in place, and make copies of the calls to match."""
+
+    def cast_call(call: Call) -> Call:
+        floats = [each for each in call.tensors().values() if each.is_floating_point()]
+        copies = {id(each): mark_dynamic(each.detach().to(dtype), dynamic_dims(each)) for each in floats}
+        return copy.deepcopy(call, copies)
+
+    return model.to(dtype), list(map(cast_call, calls))
+
+
+def _state(model: torch.nn.Module, compiled: Any) -> dict[str, torch.Tensor]:
+    """A backend may keep the state in a module of its own."""
+    return state_of(model) | (state_of(compiled) if isinstance(compiled, torch.nn.Module) else {})
+
+
+def _state_in(leaf: str, names: set[str]) -> bool:
+    return leaf.startswith(STATE) and leaf.removeprefix(STATE) in names
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\[\].']+", name)
+
+
+# Run torch code as the reference: in eager, with its float64 shadow.
+
+NUDGES = [Nudge(seed, sign) for seed in range(len(REACHES)) for sign in (1, -1)]
+Run = Callable[[Shadow], Iterable[Leaves]]  # yields the leaves of each call, which it makes inside the shadow
+
+
+def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
+    @cache
+    def is_unchanged() -> bool:
+        """A backend may have changed the model since. Then any later run would excuse its very fault."""
+        try:
+            again = list(map(_frozen, run(Shadow(None, tf32, widens=bool(tf32)))))
+        except Exception:
+            return False
+        return all(map(_repeats, again, expected))
+
+    @cache
+    def nudged() -> list[list[Leaves]]:
+        runs: list[list[Leaves]] = []
+        # The other way may lead out of range, and then it is not one that a backend took unnoticed.
+        for nudge in NUDGES if shadow.made_decisions and is_unchanged() else ():
+            with contextlib.suppress(Exception):
+                runs.append(list(map(_frozen, run(Shadow(nudge, tf32)))))
+        return runs
+
+    emulated = cache(lambda tf32: expect(run, tf32))
+
+    @cache
+    def spread(dtype: str) -> Spread:
+        return Spread(lambda seed, sign: _strayed(run, tf32, Shake(seed, sign, dtype), expected))
+
+    def of_call(call: int, found: Leaves) -> Expected:
+        judges = {name: judge for name, leaf in found.items() if (judge := shadow.selections.judge_of(leaf))}
+        return Expected(
+            _frozen(found),
+            {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
+            lambda: CloseCalls([calls[call] for calls in nudged()], shadow.ranks, judges),
+            lambda name, dtype: spread(dtype).estimates((call, name)),
+            lambda tf32: emulated(tf32)[call] if is_unchanged() else None,
+        )
+
+    shadow = Shadow(None, tf32)
+    expected = [of_call(call, found) for call, found in enumerate(run(shadow))]
+    return expected
+
+
+def expect_of_a_piece(run: Run) -> list[Expected]:
+    """Most pieces agree with eager so closely that their shadow, which costs twice as much, is never run."""
+    eager = list(map(_frozen, run(Shadow(widens=False))))
+    shadowed = cache(lambda: expect(run))
+
+    def of_call(call: int) -> Expected:
+        @cache
+        def full() -> Expected:
+            found = shadowed()[call]
+            return found if _repeats(eager[call], found) else Expected(eager[call], eager[call])
+
+        return Expected(
+            eager[call],
+            Later(lambda: full().exact),
+            lambda: full().close_calls(),
+            lambda name, dtype: full().spread(name, dtype),
+            lambda tf32: full().under_tf32(tf32),
+        )
+
+    return list(map(of_call, range(len(eager))))
+
+
+def _strayed(
+    run: Run, tf32: Tf32 | None, shake: Shake, expected: list[Expected]
+) -> dict[Hashable, np.ndarray]:
+    """How far each element of each call's leaves moves in one shaken run."""
+    shadow = Shadow(None, tf32, shake=shake)
+    distances: dict[Hashable, np.ndarray] = {}
+    try:
+        for call, found in enumerate(run(shadow)):
+            for name, leaf in found.items():
+                exact = expected[call].exact.get(name, ())
+                if has_shadow(leaf) and np.shape(exact) == leaf.shape:
+                    # The nearer of the two, so that a backend which changed the model cannot excuse that.
+                    shaken = as_array(shadow.of(leaf))
+                    with np.errstate(invalid="ignore"):
+                        distance = np.minimum(abs(shaken - as_array(leaf)), abs(shaken - as_array(exact)))
+                    distances[call, name] = np.nan_to_num(distance, posinf=0)
+    except SetupError:
+        raise
+    except Exception:
+        return {}  # the backend has left the model unable to run in eager
+    return distances
+
+
+def _frozen(leaves: Leaves) -> Leaves:
+    return {name: frozen(leaf) for name, leaf in leaves.items()}
+
+
+def _repeats(again: Leaves, expected: Expected) -> bool:
+    """No tie or TF32 excuses a difference here, and a small part counts as it does in the verdict."""
+    return again.keys() == expected.eager.keys() and not any(
+        expected.by_rounding(name, leaf).wrong for name, leaf in again.items()
+    )

@@ -1,0 +1,242 @@
+"""repro.py for a torch program: the same source that the search built, with seeded values."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firstbad.judge.leaves import as_array
+from firstbad.judge.outcomes import Trial
+from firstbad.judge.tolerances import Check
+from firstbad.search.contracts import Backend, Draft, Node
+from firstbad.search.repro import SEEDS, render_script, split_imports
+from firstbad.search.stand_ins import (
+    definitions_of,
+    imports_apart,
+    number_source,
+    sendable,
+    sketch,
+    with_real_globals,
+    withheld_by,
+)
+from firstbad.subjects.torch.problem import Call, TorchProblem
+from firstbad.subjects.torch.program import Program, Speller, stand_in_for
+from firstbad.subjects.torch.settings import changed_settings
+from firstbad.subjects.torch.tape import nested_leaves
+from firstbad.torch_compat import custom_op_kernels
+
+VALUES_FILE = "values.pt"
+LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True)'
+Values = Sequence[dict[str, torch.Tensor]]  # for each call
+
+
+def drafts(
+    program: Program,
+    values: Values,
+    dynamic: dict[str, list[int]],
+    backend: Backend,
+    nodes: Sequence[Node],
+    writes: bool,
+) -> Iterator[Draft]:
+    (recipe, (kernel_imports, kernels)), withheld = withheld_by(
+        lambda: (backend.script(any(dynamic.values())), _custom_ops(nodes))
+    )
+    globals_ = sendable(withheld)
+
+    def draft(seed: int, real: dict[str, Any]) -> Draft:
+        model = _model_source(program, values, dynamic, seed, real)
+
+        def problem() -> TorchProblem:
+            names: dict[str, Any] = {
+                "__name__": "repro",
+                "torch": torch,
+                "F": torch.nn.functional,
+                **program.objects,
+            }
+            names["stored"] = real
+            exec(model.replace(LOAD, "stored"), names)
+            module, calls = names["make"]()
+            return TorchProblem(module, [Call(args) for args in calls], stateless=backend.stateless)
+
+        def script(trial: Trial, check: Check) -> str:
+            made, loads = problem(), {name: f'{LOAD}["{name}"]' for name in globals_ if name in real}
+            imports, build = _build_source(with_real_globals(recipe, loads), list(dynamic.values()))
+            imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
+            if "F." in model:
+                imports.append("import torch.nn.functional as F")
+            setting_imports, settings = split_imports("\n".join(changed_settings()))
+            own_ops = [with_real_globals(each, loads) for each in kernels]
+            return render_script(
+                "torch.jinja",
+                trial,
+                [*check.tolerances, check.of_side_effects] if writes else check.tolerances,
+                backend,
+                nodes,
+                imports=imports + kernel_imports + setting_imports,
+                private=[x for x in nested_leaves([withheld, program.withheld]) if isinstance(x, str)],
+                model="\n\n\n".join(filter(None, [settings, *own_ops, model])),
+                build=build,
+                example=next(at for at, call in enumerate(made.calls) if call is made.example()),
+                writes=writes,
+                values_file=VALUES_FILE if real else None,
+            )
+
+        return Draft(problem, script, partial(_save, real) if real else None)
+
+    for seed in range(SEEDS):
+        yield draft(seed, {})
+        if globals_:  # the trial has the real ones, so only the script can show that it needs them
+            yield draft(seed, globals_)
+    inputs = {
+        _key(name, at, program): each[name] for at, each in enumerate(values) for name in program.inputs
+    }
+    held = {_key(name, 0, program): values[0][name] for name in program.held}
+    # Give away as little as possible: each kind of value alone, and only then all.
+    kinds = list(filter(None, [program.withheld, inputs, held]))
+    for real in [*kinds, program.withheld | inputs | held] if len(kinds) > 1 else kinds:
+        yield draft(0, {key: _detached(value) for key, value in real.items()} | globals_)
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().cpu().contiguous().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
+    """The imports and the source of the user's own operations, without which the script cannot run."""
+    pieces: list[str] = []
+    seen = {"torch"}
+    for name in dict.fromkeys(op for node in nodes for op in node.lowered):
+        for kernel in custom_op_kernels(name):
+            seen.discard(kernel.__name__)  # fake kernels are often all named _
+            pieces += definitions_of(kernel.__name__, kernel, seen)
+    return imports_apart(pieces)
+
+
+def _save(real: dict[str, Any], folder: Path) -> str:
+    torch.save(real, folder / VALUES_FILE)
+    return VALUES_FILE
+
+
+def _key(name: str, call: int, program: Program) -> str:
+    return (program.inputs | program.held)[name] + (f"_call{call}" if call else "")
+
+
+def _model_source(
+    program: Program, values: Values, dynamic: dict[str, list[int]], seed: int, real: dict[str, Any]
+) -> str:
+    def make(name: str, call: int) -> str:
+        key, tensor = _key(name, call, program), values[call][name]
+        return _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
+
+    lines = [f"def real(name):\n    return {LOAD}[name].clone()\n\n"] if real else []
+    lines += [f'{name} = {LOAD}["{name}"]\n' for name in program.withheld if name in real]
+    lines.append("class Repro(torch.nn.Module):")
+    if program.held:
+        lines += ["    def __init__(self):", "        super().__init__()"]
+        for name, attribute in program.held.items():
+            if isinstance(values[0][name], torch.nn.Parameter):
+                grad = "" if values[0][name].requires_grad else ", requires_grad=False"
+                lines.append(f"        self.{attribute} = torch.nn.Parameter({make(name, 0)}{grad})")
+            else:
+                lines.append(f'        self.register_buffer("{attribute}", {make(name, 0)})')
+        lines.append("")
+    forward = _with_stand_ins(program, seed, real).replace(
+        "    pass\n", "    pass  # the model branches on this value\n"
+    )
+    lines += [textwrap.indent(forward, "    "), "", "def make():", f"    torch.manual_seed({seed})"]
+    calls = []
+    for call in range(len(values)):
+        for name in program.inputs:
+            lines.append(f"    {_key(name, call, program)} = {make(name, call)}")
+            lines += [
+                f"    torch._dynamo.maybe_mark_dynamic({_key(name, call, program)}, {dim})"
+                for dim in dynamic[name]
+            ]
+        keys = [_key(name, call, program) for name in program.inputs]
+        calls.append(f"({', '.join(keys)}{',' * (len(keys) == 1)})")
+    return "\n".join([*lines, f"    return Repro().eval(), [{', '.join(calls)}]"])
+
+
+def _with_stand_ins(program: Program, seed: int, real: dict[str, Any]) -> str:
+    forward, speller = program.forward, Speller(str)
+    for name in program.withheld.keys() - real.keys():
+        text = speller.literal(stand_in_for(program.withheld[name], seed))
+        forward = re.sub(rf"\b{name}\b", text, forward)
+    return ast.unparse(ast.parse(forward)) + "\n"
+
+
+def _build_source(recipe: str, dynamic: list[list[int]]) -> tuple[list[str], str]:
+    imports, recipe = split_imports(recipe)
+    helpers, _, recipe = recipe.rpartition(
+        "\n\n\n"
+    )  # functions that the recipe defines stay at the top level
+    recipe = re.sub(r", kwargs=kwargs|, \*\*kwargs", "", recipe)
+    if "dynamic_shapes" in recipe:
+        each = ["{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}" for dims in dynamic]
+        recipe = f"dynamic_shapes = ({', '.join(each)}{',' * (len(each) == 1)})\n{recipe}"
+    if re.search(r"\bcalls\b", recipe):
+        recipe = f"calls = [(each, {{}}) for each in make()[1]]\n{recipe}"
+    if re.search(r"\bkwargs\b", recipe):
+        recipe = f"kwargs = {{}}\n{recipe}"
+    last = re.sub(r"^compiled = (.*)\Z", r"return \1", recipe, flags=re.MULTILINE)
+    body = textwrap.indent(last if last != recipe else f"{recipe}\nreturn compiled", "    ")
+    return imports, f"{helpers}\n\n\ndef build(model, args):\n{body}".lstrip()
+
+
+def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
+    """An expression for a tensor with this one's shape, strides, dtype and range."""
+    expanded = [size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    pick = tuple(slice(0, 1) if repeats else slice(None) for repeats in expanded)
+    core = tensor[pick] if any(expanded) else tensor
+    if values and any(expanded):
+        values += f"[{', '.join(':1' if repeats else ':' for repeats in expanded)}]"
+    code = values or _seeded(core, seed)
+    in_memory = sorted(range(core.ndim), key=lambda dim: -core.stride(dim))
+    if not core.is_contiguous() and not values and core.permute(in_memory).is_contiguous():
+        back = tuple(in_memory.index(dim) for dim in range(core.ndim))
+        code = f"{_seeded(core.permute(in_memory), seed)}.permute{back}"
+    elif not core.is_contiguous():
+        dtype = "" if core.dtype == torch.get_default_dtype() else f", dtype={core.dtype}"
+        code = f"torch.empty_strided({tuple(core.shape)}, {core.stride()}{dtype}).copy_({code})"
+    if tensor.device != torch.get_default_device():
+        code += f'.to("{tensor.device}")'
+    return f"{code}.expand{tuple(tensor.shape)}" if any(expanded) else code
+
+
+def _seeded(tensor: torch.Tensor, seed: int) -> str:
+    shape, found = tuple(tensor.shape), sketch(as_array(tensor), seed)
+    numbers = [number_source(each) for each in found.numbers]
+    dtype: torch.dtype | None = torch.get_default_dtype()
+    match found.kind:
+        case "full":
+            return f"torch.full({shape}, {numbers[0]}, dtype={tensor.dtype})"
+        case "tril" | "triu" | "mask":
+            code = f"torch.ones({shape}, dtype=torch.bool).{found.kind}({numbers[0]})"
+            code, dtype = (
+                f"(torch.rand({shape}) < {numbers[0]})" if found.kind == "mask" else code,
+                torch.bool,
+            )
+            if found.numbers[1:] != (1, 0):
+                code, dtype = f"torch.where({code}, {numbers[1]}, {numbers[2]})", None
+        case "count":
+            repeats = f".repeat{(*shape[:-1], 1)}" if len(shape) > 1 else ""
+            code, dtype = f"torch.arange({shape[-1]}){repeats}", torch.int64
+        case "distinct":
+            count = found.numbers[1] - found.numbers[0] + 1
+            start = f" + {numbers[0]}" if found.numbers[0] else ""
+            code, dtype = f"(torch.randperm({count})[:{tensor.numel()}].view({shape}){start})", torch.int64
+        case "integers":
+            code, dtype = (
+                f"torch.randint({numbers[0]}, {min(found.numbers[1] + 1, 2**63 - 1)}, {shape})",
+                torch.int64,
+            )
+        case "normal":
+            code = f"torch.normal(0, {numbers[0]}, {shape}).clamp({numbers[1]}, {numbers[2]})"
+        case _:
+            code = f"torch.empty({shape}).uniform_({numbers[0]}, {numbers[1]})"
+    return code if dtype == tensor.dtype else f"{code}.to({tensor.dtype})"

@@ -1,1 +1,0 @@
-"""A torch model as the search sees it: its reference, its operations, and programs cut from them."""

@@ -1,1 +1,0 @@
-"""Diagnose what a program compiles or exports, with no change to the program."""
