@@ -2,12 +2,9 @@
 
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import torch
 from torch import nn
-
-from firstbad.workers import processes as isolate
 
 
 class Block(nn.Module):
@@ -68,13 +65,6 @@ def planted(model, args):
                 node.args = (graph.graph.call_method("double", node.args),)
     graph.recompile()
     return graph
-
-
-def as_if_cuda_had_started(monkeypatch):
-    """A stand-in for its driver, so that builds run in this process."""
-    started_driver = SimpleNamespace(cuDeviceGetCount=lambda _: 0)
-    with_cuda = SimpleNamespace(**vars(isolate.ctypes) | {"CDLL": lambda *_: started_driver})
-    monkeypatch.setattr(isolate, "ctypes", with_cuda)
 
 
 def blamed(diagnosis):

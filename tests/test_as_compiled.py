@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hosts import Host, as_if_cuda_had_started, blamed, inputs
+from hosts import Host, blamed, inputs
 from torch import nn
 
 from firstbad import diagnose
@@ -113,7 +113,7 @@ def test_fullgraph_reaches_the_verdict_and_the_workaround(form):
 
 @pytest.mark.parametrize("form", [in_place, by_forward, one_block])
 def test_with_no_fork_the_users_model_stays_compiled_and_torch_as_it_was(form, monkeypatch):
-    as_if_cuda_had_started(monkeypatch)
+    monkeypatch.setenv("FIRSTBAD_START_METHOD", "spawn")
     model = form(Host(b=torch.sin), backend=wrong_sine)
     before = model(*inputs()), torch._dynamo.optimize, os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     assert verdict(model, inputs()).outcome == "wrong"

@@ -190,9 +190,11 @@ def test_a_new_backend_is_one_new_file(tmp_path, monkeypatch):
 
     (tmp_path / "mine.py").write_text(
         "from firstbad.search.contracts import Backend\n"
+        "from firstbad.search.recipe import Recipe\n"
         "class FOR_MODELS(Backend):\n"
         "    name = title = 'mine'\n"
-        "    def recipe(self, dynamic): return 'import hosts\\ncompiled = hosts.planted(model, args)'\n"
+        "    def recipe(self, _):\n"
+        "        return Recipe('hosts.planted(model, args)', [], ['import hosts'], [], ['args'])\n"
     )
     monkeypatch.setattr(backends, "__path__", [*backends.__path__, str(tmp_path)])
     found = diagnose(Host(b=torch.sin), inputs(), backend="mine", locate_only=True)

@@ -23,6 +23,7 @@ from firstbad.engines import dynamo, engine, rewrites
 from firstbad.engines.exported import OnTensorRT
 from firstbad.judge.expected import Expected
 from firstbad.models.inputs import beside, read_inputs
+from firstbad.search.recipe import Form, Recipe
 from firstbad.sweep.interpreter import gpu
 
 builds = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="it has no wheel here")
@@ -88,7 +89,11 @@ def test_a_refusal_gets_a_short_workaround_that_says_what_is_proven():
     "backend", [ExportedToTensorRT(precise=("a",), stop_after="builder"), TorchTensorRT()]
 )
 def test_a_script_stands_alone(backend):
-    imports = [x for x in ast.walk(ast.parse(backend.script(True))) if isinstance(x, ast.ImportFrom)]
+    imports = [
+        x
+        for x in ast.walk(ast.parse("\n".join(backend.recipe(Form(True)).standing_alone())))
+        if isinstance(x, ast.ImportFrom)
+    ]
     assert imports and not [each for each in imports if "firstbad" in each.module]
 
 
@@ -138,8 +143,8 @@ def test_a_builder_that_refuses_the_gpu_blames_nobody(tmp_path):
 
 def test_a_backend_that_fails_on_anything_is_an_error():
     class Broken(ExportedToTensorRT):
-        def recipe(self, dynamic):
-            return "raise RuntimeError('libnvinfer is damaged')"
+        def recipe(self, form):
+            return Recipe("None", ["raise RuntimeError('libnvinfer is damaged')"])
 
     found = diagnose(Host(), inputs(), backend=Broken())
     assert (found.outcome, found.culprits) == ("error", []) and "libnvinfer is damaged" in found.summary

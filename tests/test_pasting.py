@@ -8,10 +8,11 @@ import torch
 from hosts import Host, inputs
 
 from firstbad import Reference, diagnose, record
-from firstbad.judge.outcomes import Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.pipeline import precision
 from firstbad.records import VERDICT_MIME
 from firstbad.search.contracts import Backend
+from firstbad.search.recipe import Form, Recipe
 
 torch._dynamo.reset()
 
@@ -44,13 +45,14 @@ class Profiled(Backend):
     name = title = "profiled"
     error: int = 1
 
-    def recipe(self, dynamic):
-        return (
+    def recipe(self, form):
+        code = (
             "known = [[x.shape for x in each] for each, _ in calls]\n"
             "def compiled(*inputs):\n"
             "    assert [x.shape for x in inputs] in known\n"
             f"    return model(*inputs, **kwargs) + {self.error}\n"
         )
+        return Recipe("compiled", [code], reads=["calls", "kwargs"])
 
     def workarounds(self, suspects):
         yield "Mend it.", Profiled(0)
@@ -69,8 +71,8 @@ def test_the_calls_of_an_onnx_file_are_its_shapes_and_none_of_its_values():
 
     from firstbad.pipeline.remedy import pasted
 
-    file = SimpleNamespace(is_dynamic=False, feeds=[{"ids": np.full((1, size), 31337)} for size in (2, 5)])
-    text = pasted(file, Profiled()).recipe(False).partition("known")[0]
+    file = SimpleNamespace(form=Form(), feeds=[{"ids": np.full((1, size), 31337)} for size in (2, 5)])
+    text = pasted(file, Profiled()).pasted.text().partition("known")[0]
     exec(text, names := {})
     assert [feed["ids"].shape for feed in names["calls"]] == [(1, 2), (1, 5)] and "31337" not in text
 
@@ -82,7 +84,7 @@ def test_a_float32_workaround_whose_proof_fails_is_not_offered(monkeypatch):
     monkeypatch.setattr(precision, "_repro", lambda *_: None)
     model, how = Host(b=overflows), {"backend": "eager", "dtype": "float16", "progress": False}
     assert diagnose(model, inputs(), **how).workaround.verified
-    monkeypatch.setattr(precision.Lab, "trial", lambda *_, **__: Trial("crash"))
+    monkeypatch.setattr(precision, "pasted", lambda model, mended: replace(mended, pasted=Recipe("1 / 0")))
     found = diagnose(model, inputs(), **how)
     assert (found.outcome, found.workaround) == ("wrong", None)
 
@@ -106,6 +108,8 @@ def test_a_fix_is_verified_only_if_the_bug_comes_back_without_it(again, verified
 
 
 def test_another_failure_is_an_outcome_and_no_traceback(monkeypatch):
-    monkeypatch.setattr("firstbad.pipeline.as_compiled.judge", lambda *_: Trial("other"))
+    monkeypatch.setattr(
+        "firstbad.pipeline.as_compiled.CompiledTorch.first_build", lambda _: (Verdict("other"), [])
+    )
     found = diagnose(torch.sin, inputs(), backend=lambda model: model, progress=False)
     assert (found.outcome, found.exit_code, found.culprits) == ("other", 2, [])

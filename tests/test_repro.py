@@ -13,10 +13,10 @@ from hosts import run_repro
 from firstbad import diagnose
 from firstbad.judge.compare import Comparison
 from firstbad.judge.expected import Expected
-from firstbad.judge.outcomes import Failure, Trial
+from firstbad.judge.outcomes import Failure, Verdict
 from firstbad.judge.tolerances import calibrate, difference
 from firstbad.search.repro import confirm
-from firstbad.subjects.torch.settings import changed_settings
+from firstbad.torch_settings import changed_settings
 
 
 def status_with(script, build):
@@ -92,30 +92,31 @@ def test_the_numeric_settings_that_differ_are_carried():
         "torch.backends.cuda.enable_flash_sdp(False)",
         'torch.set_float32_matmul_precision("medium")',
     ]
-    show = "print(*changed_settings(), sep='\\n')"
+    show = "print(*changed_settings()[1], sep='\\n')"
     start = f"import torch\nfrom {changed_settings.__module__} import changed_settings\n{show}"
     said = subprocess.check_output([sys.executable, "-c", "\n".join([start, *lines, show])], text=True)
     assert [line for line in said.strip().splitlines() if ".config" not in line] == lines
 
 
-SMALL = "differs in 3 of 8 elements, by up to 0.001 of their size"
-WRONG, RESHAPED = (Trial("wrong", Comparison(excess=50, kind=kind)) for kind in ("value", "shape"))
-CRASH = Trial("crash", failure=Failure("KeyError", "no kernel"))
+SMALL = ("value", 0.001, "")
+WRONG, RESHAPED = (Verdict("wrong", Comparison(excess=50, kind=kind)) for kind in ("value", "shape"))
+CRASH = Verdict("crash", failure=Failure("KeyError", "no kernel"))
 
 
 @pytest.mark.parametrize(
-    ("bug", "said", "confirmed"),
+    ("bug", "sort", "size", "confirmed"),
     [
-        (WRONG, "output 0 differs in 2 of 8 elements, by up to 0.002 of their size", True),
-        (WRONG, "output 0 differs in 8 of 8 elements, by up to 0.9 of their size", False),
-        (WRONG, "output 0 has shape (2,), not (3,)", False),
-        (WRONG, "Expected all tensors to be on the same device", False),
-        (RESHAPED, "output 0 has shape (2,), not (3,)", True),
-        (RESHAPED, "output 0 has dtype float64, not float32", False),
-        (CRASH, "it fails with no kernel", True),
-        (CRASH, f"output 0 {SMALL}", False),
+        (WRONG, "value", 0.002, True),
+        (WRONG, "value", 0.9, False),
+        (WRONG, "shape", 1, False),
+        (WRONG, "raised", 1, False),
+        (RESHAPED, "shape", 1, True),
+        (RESHAPED, "dtype", 1, False),
+        (CRASH, "raised", 1, True),
+        (CRASH, "died", 1, False),
+        (CRASH, "value", 0.001, False),
     ],
 )
-def test_a_repro_is_confirmed_by_its_own_failure(bug, said, confirmed):
-    script = f"print('The bug shows: {said}')\nraise KeyError"
+def test_a_repro_is_confirmed_by_its_own_failure(bug, sort, size, confirmed):
+    script = f'print(\'[["{sort}", {size}, "words"]]\')\nraise KeyError'
     assert confirm(script, bug, [SMALL]).confirmed == confirmed

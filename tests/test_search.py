@@ -303,7 +303,8 @@ def test_a_search_that_dies_is_told_from_one_that_finds_nothing(monkeypatch):
         return lambda x: model(x) + 1
 
     diagnosis = diagnose(nn.ReLU(), (torch.randn(4),), backend=off_by_one)
-    assert diagnosis.notes[-2:] == ["The search for a repro died (SIGABRT).", "No workaround was found."]
+    assert diagnosis.outcome == "wrong" and diagnosis.culprits
+    assert diagnosis.notes[-1].startswith("The search ended early. The process died (SIGABRT)")
 
 
 def test_every_operator_of_python_is_cut_and_written_into_a_repro(tmp_path):

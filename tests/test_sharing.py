@@ -18,7 +18,7 @@ from firstbad import diagnose
 from firstbad.backends.export import Export
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.judge.outcomes import Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import Check
 from firstbad.records import Repro
 from firstbad.report.privacy import Scrubber
@@ -89,7 +89,7 @@ def test_no_seeded_draft_holds_a_weight_an_input_or_an_attribute(seed):
     model = Scorer(marks).eval()
     graph = TapeGraph(TorchProblem(model, [Call(args)]), 0)
     for draft in graph.drafts(graph.nodes, list(graph.outputs), Export()):
-        script = draft.script(Trial("wrong"), Check([], None, []))
+        script = draft.script(Verdict("wrong"), Check([], None, []))
         assert [mark for mark in marks.planted if mark in script] == []
         assert "0.044715" in script  # a literal is the user's code, and not their data
     real = draft.problem()  # the last has all the real values

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import transformers
-from hosts import Apply, Host, as_if_cuda_had_started, blamed, inputs
+from hosts import Apply, Host, blamed, inputs
 from torch import nn
 
 import firstbad
@@ -74,7 +74,7 @@ class Request:
 )
 def test_an_input_of_an_unknown_class_is_named_and_registered(model, given, has_forks, monkeypatch):
     if not has_forks:
-        as_if_cuda_had_started(monkeypatch)
+        monkeypatch.setenv("FIRSTBAD_START_METHOD", "spawn")
     found = firstbad.diagnose(Apply(model), (given(torch.rand(2, 8)),), backend="export", progress=False)
     assert (found.outcome, blamed(found)) == ("crash", [("", [])])
     assert f"args[0] is of the class {given.__name__}" in found.culprits[0].detail

@@ -1,14 +1,15 @@
 """`diagnose` and `assert_clean`."""
 
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from firstbad.backends import backend_for
+from firstbad.backends.eager import Eager
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError, unknown
 from firstbad.models import is_onnx
@@ -16,9 +17,10 @@ from firstbad.pipeline import work_out
 from firstbad.pipeline.request import Request
 from firstbad.report.status import Status
 from firstbad.search.contracts import Backend
-from firstbad.workers import Died, isolated
+from firstbad.workers import Died, Pool, scratch_folder
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
+SHORTEST_SILENCE, LONGEST_SILENCE = 60, 3600  # seconds for loading the model, or for one run of it in eager
 
 
 def diagnose(
@@ -36,6 +38,7 @@ def diagnose(
     options: Mapping[str, Any] | None = None,
     locate_only: bool = False,
     verdict_only: bool = False,
+    timeout: float | None = None,
     progress: bool = True,
 ) -> Diagnosis:
     """Is `model` wrong or crashing on `backend`, and if so where, and how can it ship?
@@ -55,26 +58,27 @@ def diagnose(
     reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
     locate_only: stop at the culprits, with no stage, workaround or repro.
     verdict_only: stop even before those.
+    timeout: the seconds that one build may take. By default, at least 300, and more for a large model.
 
-    The work is done in forked processes, so the model, its inputs and torch's state stay as they are.
+    The work is done in other processes, so the model, its inputs and torch's state stay as they are.
     Bad input, a random model and one that fails in eager give the outcome `error`, with the reason.
     """
     started = time.monotonic()
     latest = Diagnosis("error", "", backend=backend if isinstance(backend, str) else "")
     private: frozenset[str] = frozenset()
-    with Status(progress) as status, tempfile.TemporaryDirectory(prefix="firstbad-") as scratch:
+    with Status(progress) as status, scratch_folder() as scratch:
 
-        def listen(news: str | frozenset[str] | Diagnosis) -> None:
+        def listen(news: str | frozenset[str] | Diagnosis | None) -> None:
             nonlocal latest, private
             if isinstance(news, frozenset):
                 private = news
             elif isinstance(news, str):
                 status.show(news)
-                # A second's work, done while the fork does its own. An interrupt in it would spoil a kernel.
+                # A second's work, done while the worker is busy. An interrupt in it would spoil a kernel.
                 if not (status.in_notebook or verdict_only):
                     import_module("firstbad.report.plots")
                     import_module("firstbad.report.pages")
-            else:
+            elif news:
                 latest = news
 
         try:
@@ -82,16 +86,26 @@ def diagnose(
             chosen = backend_for(
                 backend, is_onnx(model), steps=steps, cache=cache, loop=loop, options=options or None
             )
-            chosen = chosen.in_dtype(dtype)
-            request = Request(
-                model, args, kwargs, chosen, dtype, reference, inputs, locate_only, scratch, bool(backend)
-            )
+            if isinstance(chosen, Eager):
+                chosen = replace(chosen, dtype=dtype or chosen.dtype)
+                chosen.check()
+            if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+                raise SetupError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
+            how = bool(backend), locate_only, verdict_only, timeout
+            request = Request(model, args, kwargs, chosen, dtype, reference, inputs, scratch, *how)
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)
-            result = isolated(lambda tell: work_out(request, tell, verdict_only), listen)
+            patience = max(SHORTEST_SILENCE, 4 * timeout) if timeout else LONGEST_SILENCE
+            with Pool(scratch) as pool:
+                (result,) = pool.run([partial(work_out, request)], patience, listen)
         except SetupError as error:
             result = _interrupted(latest, str(error))
-    if isinstance(result, Died):
+    if isinstance(result, Died) and result.waited:
+        result = _interrupted(
+            latest,
+            f"It hung for {result.waited:g} s while {status.doing}. If that is only slow, raise --timeout.",
+        )
+    elif isinstance(result, Died):
         result = _interrupted(latest, f"The process died ({result.cause}) while {status.doing}.")
     return replace(result, private=private, seconds=round(time.monotonic() - started, 1))
 

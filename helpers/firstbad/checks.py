@@ -7,13 +7,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,37 +20,17 @@ from firstbad.errors import SetupError
 from firstbad.judge.outcomes import Failure, shorten, user_line
 from firstbad.models.load import as_calls, as_module
 from firstbad.records import Culprit, Outcome
-from firstbad.subjects.torch.shadow import written_by
-from firstbad.subjects.torch.state import NOT_STATE, fresh, own_random_state, restoring, tensors_in
-from firstbad.subjects.torch.tape import Place, function_name, locating, nested_leaves
+from firstbad.subjects.torch.hooks import EachCall, EachOperation, Here, Place, locating
+from firstbad.subjects.torch.state import NOT_STATE, fresh, restoring, tensors_in
+from firstbad.subjects.torch.tape import function_name, nested_leaves
 from firstbad.torch_compat import named_arguments, not_compiling
+from firstbad.torch_settings import own_random_state
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-Here = Callable[[], Place]
-Visit = Callable[
-    [Any, tuple[Any, ...], dict[str, Any], Here], Any
-]  # runs the operation, and gives its result
-
-
-class Visiting(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(
-        self, visit: Visit, here: Here, before_write: Callable[[Any], None] = lambda _: None
-    ) -> None:
-        super().__init__()
-        self._visit, self._here, self._before_write = visit, here, before_write
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
-            return op(*args, **kwargs)
-        for tensor in written_by(op, args, kwargs):
-            self._before_write(tensor)
-        return self._visit(op, args, kwargs, self._here)
+Visit = Callable[[Any, tuple[Any, ...], dict[str, Any], Here], Any]  # runs an operation, and gives its result
 
 
 def visit_operations(visit: Visit, model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> None:
@@ -64,7 +43,7 @@ def visit_operations(visit: Visit, model: Any, args: Any, kwargs: Mapping[str, A
         locating(module, sys._getframe()) as here,
     ):
         for call in map(fresh, as_calls(args, kwargs)):
-            with Visiting(visit, here, before_write):
+            with EachOperation(lambda op, args, kwargs: visit(op, args, kwargs, here), before_write):
                 module(*call.args, **call.kwargs)
 
 
@@ -126,7 +105,10 @@ def check_index_bounds(model: Any, args: Any = (), kwargs: Mapping[str, Any] | N
 @contextmanager
 def index_bounds(model: torch.nn.Module | None = None) -> Iterator[None]:
     """Around your own eager code: raise IndexOutOfRange on the spot. With `model`, it names the module."""
-    with locating(model) as here, Visiting(run_in_bounds, here):
+    with (
+        locating(model) as here,
+        EachOperation(lambda op, args, kwargs: run_in_bounds(op, args, kwargs, here)),
+    ):
         yield
 
 
@@ -176,27 +158,22 @@ def is_empty(value: Any) -> bool:
     )
 
 
-class _Origins(TorchFunctionMode):
-    def __init__(self, here: Here) -> None:
-        super().__init__()
-        self._here = here
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if torch.compiler.is_dynamo_compiling():
-            return result
-        for tensor in filter(is_empty, nested_leaves(result)):
-            name = function_name(function)
-            is_copy = name in COPIES and is_empty(args[0])
-            origin = _ORIGINS.get(args[0].untyped_storage()) if is_copy else (f"aten.{name}", self._here())
-            _ORIGINS.setdefault(tensor.untyped_storage(), origin)
+def _note_origins(here: Here, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = function(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
         return result
+    for tensor in filter(is_empty, nested_leaves(result)):
+        name = function_name(function)
+        is_copy = name in COPIES and is_empty(args[0])
+        origin = _ORIGINS.get(args[0].untyped_storage()) if is_copy else (f"aten.{name}", here())
+        _ORIGINS.setdefault(tensor.untyped_storage(), origin)
+    return result
 
 
 @contextmanager
 def watch_meta_tensors() -> Iterator[None]:
     """Around code that builds, moves or exports a model: note the line at which each meta tensor is made."""
-    with locating(None) as here, _Origins(here):
+    with locating(None) as here, EachCall(partial(_note_origins, here)):
         yield
 
 

@@ -11,7 +11,7 @@ from firstbad.errors import SetupError
 from firstbad.judge.compare import Comparison
 from firstbad.judge.expected import Leaves
 from firstbad.judge.leaves import leaves
-from firstbad.judge.outcomes import Failure, Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.report.style import banner
 from firstbad.subjects.torch.problem import expect
 from firstbad.subjects.torch.shadow import Shadow, as_torch_allows
@@ -20,7 +20,7 @@ from firstbad.torch_compat import no_cached_graphs
 
 
 @dataclass(frozen=True, repr=False)
-class ShownTrial(Trial):
+class ShownVerdict(Verdict):
     output: Any = None
 
     def __repr__(self) -> str:
@@ -53,16 +53,19 @@ class Reference:
     def compare(self, output: Any) -> Comparison:
         return self._expected.compare(leaves(output))
 
-    def judge(self, candidate: Callable[..., Any], crash: str = "") -> ShownTrial:
+    def judge(self, candidate: Callable[..., Any], crash: str = "") -> ShownVerdict:
         """Call `candidate` on copies of the inputs. A failure that the pattern `crash` misses is `other`."""
         args, kwargs = _copies(*self._given)
-        try:
-            output = candidate(*args, **kwargs)
-        except Exception as error:
-            failure = Failure.of(error)
-            return ShownTrial("crash" if re.search(crash, str(failure)) else "other", failure=failure)
-        comparison = self.compare(output)
-        return ShownTrial("wrong" if comparison.wrong else "clean", comparison, output=output)
+        outputs = []
+
+        def run() -> Iterator[Leaves]:
+            outputs.append(candidate(*args, **kwargs))
+            yield leaves(outputs[0])
+
+        found = Verdict.of([self._expected], run())
+        is_other = found.outcome == "crash" and not re.search(crash, str(found.failure))
+        outcome = "other" if is_other else found.outcome
+        return ShownVerdict(outcome, found.comparison, found.failure, output=next(iter(outputs), None))
 
 
 # torch.compile for experiments.

@@ -1,10 +1,9 @@
 """Which ONNX nodes and modules TensorRT put into which kernel. It needs a builder, and no GPU."""
 
 import re
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -20,8 +19,9 @@ from firstbad.report import pages
 from firstbad.report.plots import Plot, label, plain
 from firstbad.report.style import BLUE, Table
 from firstbad.subjects.onnx.net import scope_of
-from firstbad.workers import Died, isolated
+from firstbad.workers import Died, Pool, scratch_folder
 
+LONGEST_BUILD = 7200  # seconds
 KERNEL = re.compile(
     r"(?:Name: (?P<name>[^,]+), LayerType: (?P<kind>\w+)).*Metadata: (?P<nodes>.*)", re.DOTALL
 )
@@ -81,32 +81,32 @@ def fusions(
     options: Mapping[str, Any] | None = None,
 ) -> Fusions:
     """Build an engine for a torch model or any MODEL, and read its kernels from the builder's log."""
-    backend: Any = backend_for("tensorrt", is_onnx(model), options=options)
-
-    def work(_: Any) -> Fusions:
-        loaded: Any = request.load()
-        backend.warm_up()
-        try:
-            if is_onnx(model):
-                engine = backend.build(str(existing(model)), calls=loaded.feeds)
-                graph = ir.load(Path(existing(model))).graph
-            else:
-                built = loaded.build(backend)[1]
-                engine, graph = built.engine, built.graph
-        except Exception as error:
-            raise SetupError(f"No engine was built. {Failure.of(error).message}") from error
-        package = backend.package.replace("_", "-")
-        release = f"{package} {imported_versions()[package]}"
-        return Fusions(release, _rows(engine.log, graph))
-
-    with tempfile.TemporaryDirectory() as scratch:
-        request = Request(model, args, kwargs, backend, None, None, None, True, scratch)
+    backend = backend_for("tensorrt", is_onnx(model), options=options)
+    with scratch_folder() as scratch, Pool(scratch) as pool:
+        request = Request(model, args, kwargs, backend, None, None, None, scratch)
         if absent := request.absent():
             raise SetupError(absent)
-        found = isolated(work)
+        (found,) = pool.run([partial(_read_the_log, request)], LONGEST_BUILD)
     if isinstance(found, Died):
         raise SetupError(f"The builder died ({found.cause}). `diagnose` can find the operation.")
     return found
+
+
+def _read_the_log(request: Request) -> Fusions:
+    loaded: Any = request.load()
+    backend: Any = request.backend
+    backend.check()
+    try:
+        if request.is_file:
+            engine = backend.build(str(existing(request.model)), calls=loaded.feeds)
+            graph = ir.load(existing(request.model)).graph
+        else:
+            built = loaded.build(backend)[1]
+            engine, graph = built.engine, built.graph
+    except Exception as error:
+        raise SetupError(f"No engine was built. {Failure.of(error).message}") from error
+    package = backend.package.replace("_", "-")
+    return Fusions(f"{package} {imported_versions()[package]}", _rows(engine.log, graph))
 
 
 def _rows(log: list[str], graph: Any) -> list[dict[str, Any]]:

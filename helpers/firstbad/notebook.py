@@ -23,10 +23,10 @@ from firstbad.report.style import Table, banner, fix_sentence, highlighted
 
 if TYPE_CHECKING:
     from firstbad.diagnosis import Diagnosis
-    from firstbad.judge.outcomes import Trial
+    from firstbad.judge.outcomes import Verdict
 
 
-def table(trials: Mapping[Any, "Trial | Diagnosis"]) -> pd.DataFrame:
+def table(trials: Mapping[Any, "Verdict | Diagnosis"]) -> pd.DataFrame:
     """One row for each named trial or diagnosis."""
     rows = [(trial.outcome, trial.error, _failure(trial)) for trial in trials.values()]
     frame = Table(rows, index=list(trials), columns=["outcome", "error", "failure"]).astype({"error": float})
@@ -47,9 +47,9 @@ def show_source(*objects: Any) -> None:
 
 
 def record(
-    broken: "Trial | Diagnosis",
-    fixed: "Trial | Diagnosis | None" = None,
-    broken_again: "Trial | Diagnosis | None" = None,
+    broken: "Verdict | Diagnosis",
+    fixed: "Verdict | Diagnosis | None" = None,
+    broken_again: "Verdict | Diagnosis | None" = None,
     *,
     package: str = "torch",
     stands_in_for: str = "",
@@ -98,7 +98,7 @@ def record(
     display({VERDICT_MIME: {"format": FORMAT, **run.to_json()}, **shown}, raw=True)
 
 
-def _came_back(broken: "Trial | Diagnosis", again: "Trial | Diagnosis | None") -> bool:
+def _came_back(broken: "Verdict | Diagnosis", again: "Verdict | Diagnosis | None") -> bool:
     if again is None:
         return isinstance(broken, Diagnosis) and bool(broken.culprits)  # its search showed the bug again
     first, second = (getattr(each, "failure", None) for each in (broken, again))

@@ -1,11 +1,11 @@
-"""Results and their JSON form. Standard library only: every kernel imports this."""
+"""Results and their JSON form. Every kernel imports this."""
 
 import json
 import math
 import os
 import platform
 import sys
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,21 +68,11 @@ class Run:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Run":
-        known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
-        if known.get("outcome") not in MEANINGS:
-            raise ValueError(f"{known.get('outcome')!r} is not an outcome")
-        blank = cls("clean")
-        for name, value in known.items():
-            kind = str if name in ("page", "evidence") and value else type(getattr(blank, name))
-            if kind in (str, dict) and name != "curve" and not isinstance(value, kind):
-                raise ValueError(f"its {name} is not a {kind.__name__}")
-        if known.get("real_part") and known["real_part"]["outcome"] not in MEANINGS:
+        versions = {name: str(version) for name, version in data.get("versions", {}).items()}
+        run = convert({**data, "versions": versions, "curve": dict(data.get("curve", []))}, cls)
+        if run.real_part and run.real_part["outcome"] not in MEANINGS:
             raise ValueError("its real part has no outcome")
-        known["versions"] = {name: str(version) for name, version in known.get("versions", {}).items()}
-        known["fix_verified"] = None if known.get("fix_verified") is None else bool(known["fix_verified"])
-        numbers = {name: _number(known.get(name)) for name in ("error", "rounding", "fixed_error")}
-        curve = {label: _number(value) for label, value in known.get("curve", [])}
-        return cls(**{**known, **numbers, "curve": curve})
+        return run
 
 
 @dataclass(frozen=True)
@@ -115,8 +105,11 @@ class Repro:
     values: bytes = field(default=b"", repr=False)
 
 
-def _number(value: float | str | None) -> float | None:
-    return None if value is None else float(value)
+def convert[T](data: Any, kind: type[T]) -> T:
+    """Stored JSON as that dataclass, or a ValueError that names the field. A later release's fields pass."""
+    import msgspec
+
+    return msgspec.convert(data, kind, strict=False)  # which also reads "inf" and "nan"
 
 
 def json_safe(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
@@ -17,12 +16,12 @@ from firstbad.judge.leaves import parts
 from firstbad.judge.outcomes import shorten
 from firstbad.models.load import of_program
 from firstbad.monitor import stack_of
+from firstbad.subjects.torch.hooks import is_users
 from firstbad.subjects.torch.model import Uncompiled
 from firstbad.subjects.torch.problem import Call
-from firstbad.subjects.torch.settings import Settings
 from firstbad.subjects.torch.state import fresh
-from firstbad.subjects.torch.tape import autocast_now, is_users
 from firstbad.torch_compat import compiled_call, mark_dynamic
+from firstbad.torch_settings import Settings, autocast_now
 
 CALLS_ITS_MODULE = ("forward", "__call__", "_call_impl", "_wrapped_call_impl")
 OLD_EXPORTER = "It uses the TorchScript exporter, and firstbad judges only the one that dynamo=True selects."
@@ -166,7 +165,7 @@ class Sighting:
 
     def __init__(self, asked: Asked, frame: FrameType) -> None:
         self.asked, self.model = replace(asked, call=Call()), _as_it_is_now(asked.model)
-        self.source, self.settings, self.autocast = _source(frame), Settings(), autocast_now()
+        self.source, self.settings = _source(frame), Settings()
         self.calls: dict[Any, Call] = {}
         self.has_gradients = self.is_trained = False
         self.error = ""  # what the program raised in one of these calls
@@ -191,8 +190,7 @@ class Sighting:
         asked, calls = self.asked, list(self.calls.values())
         label = getattr(asked.model, "__name__", type(asked.model).__name__)
         found = Diagnosis("skipped", asked.why_not, backend=getattr(asked.backend, "name", asked.backend))
-        autocast = torch.autocast(*self.autocast) if self.autocast else nullcontext()
-        with self.settings.again() as has_its_settings, autocast:
+        with self.settings.again() as has_its_settings:
             if not asked.why_not:
                 found = diagnose(
                     self.model, calls, backend=asked.backend, options=asked.options, progress=progress

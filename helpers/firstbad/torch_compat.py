@@ -4,16 +4,19 @@ import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
+from importlib import import_module
 from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+OpOverload, OpPacket = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+COMPILE_ARGUMENTS = ("backend", "mode", "dynamic", "fullgraph")  # any other option is the backend's
 # The modules whose frames stand between the user's call and a compiled function.
 PASSING_ON = (
     "torch.nn.modules.",
@@ -90,14 +93,14 @@ class DynamoUse:
 
 
 @contextmanager
-def watching_dynamo() -> Iterator[DynamoUse]:
+def watching_dynamo(use: DynamoUse) -> Iterator[None]:
     from torch._dynamo import convert_frame
     from torch._dynamo.output_graph import OutputGraph
 
     is_new = hasattr(convert_frame, "exceeds_recompile_limit")  # from 2.7
     limit = "exceeds_recompile_limit" if is_new else "exceeds_cache_size_limit"
     optimize, compile_graph = torch._dynamo.optimize, OutputGraph.call_user_compiler
-    exceeds, use = getattr(convert_frame, limit), DynamoUse()
+    exceeds = getattr(convert_frame, limit)
 
     def asking(*args: Any, **kwargs: Any) -> Any:
         use.asked = True
@@ -123,7 +126,7 @@ def watching_dynamo() -> Iterator[DynamoUse]:
         patch.object(OutputGraph, "call_user_compiler", compiling),
         patch.object(convert_frame, limit, exceeding),
     ):
-        yield use
+        yield
 
 
 def recompile_limit(most: int) -> Any:
@@ -142,6 +145,53 @@ def compile_settings(compiled: Any) -> dict[str, Any] | None:
     else:
         return None
     return _settings_of(context)
+
+
+def compile_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Such settings as the keywords of torch.compile, which takes a mode or options but not both."""
+    arguments = {name: x for name, x in options.items() if name in COMPILE_ARGUMENTS}
+    own = {name: x for name, x in options.items() if name not in COMPILE_ARGUMENTS}
+    if own and "mode" in arguments and arguments.get("backend", "inductor") == "inductor":
+        own = inductor_modes()[arguments.pop("mode") or "default"] | own
+    return {**arguments, "options": own} if own else arguments
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    return import_module("torch._inductor").list_mode_options()
+
+
+def inductor_options() -> list[str]:
+    return import_module("torch._inductor").list_options()
+
+
+def config_default(config: Any, name: str) -> Any:
+    entry = config._config.get(name)
+    return entry.default if hasattr(entry, "default") else config._default.get(name)  # the second is 2.5's
+
+
+def compiler_stance() -> str:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return getattr(getattr(frames, "_stance", None), "stance", "default")
+
+
+def load_compilers() -> None:
+    """Inductor settles on its folder now, or it would keep its headers and kernels in a temporary one."""
+    import_module("torch._dynamo")
+    import_module("torch._inductor.codecache").cache_dir()
+
+
+def crashes_are_raised() -> Any:
+    """A context in which Dynamo does not fall back to eager."""
+    return torch._dynamo.config.patch(suppress_errors=False)
+
+
+def has_decomposition(op: Any) -> bool:
+    return bool(import_module("torch._decomp").get_decompositions([op]))
+
+
+def registered_in(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own tables of parameters and of buffers."""
+    return module._parameters, module._buffers
 
 
 def compiled_entry() -> CodeType:
@@ -182,7 +232,7 @@ def _settings_of(context: Any) -> dict[str, Any] | None:
     while inner := next((vars(backend)[x] for x in links if x in getattr(backend, "__dict__", ())), None):
         fullgraph, backend = fullgraph or getattr(backend, "_one_graph", False), inner
     if isinstance(backend, torch._TorchCompileInductorWrapper):
-        modes = torch._inductor.list_mode_options().items()  # only a mode's options are kept, not its name
+        modes = inductor_modes().items()  # only a mode's options are kept, not its name
         given = next(({"mode": name} for name, x in modes if x and x == backend.config), backend.config)
     elif isinstance(backend, torch._TorchCompileWrapper):
         is_listed = backend.compiler_name in torch._dynamo.list_backends(())

@@ -15,7 +15,11 @@ from firstbad.search.contracts import Backend
 
 
 def offered(onnx_file: bool = False) -> dict[str, type[Backend]]:
-    modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    modules = (
+        import_module(f"{__name__}.{each.name}")
+        for each in pkgutil.iter_modules(__path__)
+        if each.name != "snippets"
+    )
     kinds = (getattr(module, "FOR_ONNX_FILES" if onnx_file else "FOR_MODELS", None) for module in modules)
     return {kind.name: kind for kind in kinds if kind}
 
@@ -28,7 +32,7 @@ def backend_for(
         raise SetupError(
             f"The backend {backend.name!r} takes no `{foreign[0]}`. Leave it out, or choose another."
         )
-    return replace(backend, **given) if given else backend  # type: ignore[type-var]
+    return replace(backend, **given) if given else backend
 
 
 def _plain(choice: str | Callable[..., Any] | Backend | None, onnx_file: bool) -> Backend:

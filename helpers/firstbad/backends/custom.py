@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firstbad.backends.inductor import Inductor, arguments_source, check_options, compile_arguments
+from firstbad.backends.inductor import Inductor, arguments_source, check_options
 from firstbad.errors import SetupError
 from firstbad.judge.expected import Expected, UnderTf32
-from firstbad.search.contracts import Backend
-from firstbad.search.stand_ins import definitions_of, imports_apart, names_in
+from firstbad.search.contracts import Backend, Traits
+from firstbad.search.recipe import Form, Recipe
+from firstbad.search.stand_ins import names_in
 
-CALLS = {1: "backend(model)", 2: "backend(model, args)", 3: "backend(model, args, kwargs)"}
+INPUTS = ("args", "kwargs")
 GRAPH_NAMES = ("gm", "graph_module")
 
 
@@ -19,8 +20,7 @@ GRAPH_NAMES = ("gm", "graph_module")
 class Custom(Backend):
     name = "custom"
     title = "The backend"
-    packages = ()
-    flattens = True
+    traits = Traits(flattens=True)
 
     function: Callable[..., Any]
     options: Mapping[str, Any] = field(
@@ -35,47 +35,28 @@ class Custom(Backend):
             self.came_compiled or next(iter(inspect.signature(self.function).parameters), "") in GRAPH_NAMES
         )
 
-    @property
-    def compiles_each_shape(self) -> bool:
-        return self.options.get("dynamic") is False
+    def needs(self) -> list[str]:
+        return []
 
-    @property
-    def _objects(self) -> dict[str, Any]:
-        return {"backend": self.function, **arguments_source(self.options)[1]}
-
-    @property
-    def _call(self) -> str:
+    def recipe(self, form: Form) -> Recipe:
+        arguments, objects = arguments_source(self.options) if self.takes_graphs else ("", {})
+        objects = {"backend": self.function, **objects}
         if self.takes_graphs:
-            return f"torch.compile(model, backend=backend{arguments_source(self.options)[0]})"
+            return Recipe(f"torch.compile(model, backend=backend{arguments})", objects=objects)
         parameters = list(inspect.signature(self.function).parameters.values())
         positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        count = max(
-            1, sum(each.default is each.empty or each.name in ("args", "kwargs") for each in positional)
-        )
-        if count not in CALLS:
+        count = sum(each.default is each.empty or each.name in INPUTS for each in positional)
+        if count > 1 + len(INPUTS):
             raise SetupError("A backend takes (model), (model, args) or (model, args, kwargs).")
-        return CALLS[count]
+        reads = INPUTS[: max(count - 1, 0)]
+        return Recipe(f"backend({', '.join(['model', *reads])})", imports=(), reads=reads, objects=objects)
 
-    def build(self, model: Any, **given: Any) -> Any:
-        names = {**self._objects, "model": model, "args": (), "kwargs": {}, **given}
-        exec(f"{self._imports}compiled = {self._call}", names)
-        if not callable(names["compiled"]) and not hasattr(names["compiled"], "run"):
-            kind = type(names["compiled"]).__name__
-            raise SetupError(
-                f"The backend returned a {kind}. It must return something to call in the model's place."
-            )
-        return names["compiled"]
-
-    @property
-    def _imports(self) -> str:
-        return "import torch\n" if self.takes_graphs else ""
-
-    def recipe(self, dynamic: bool) -> str:
-        """For repro.py alone: the callable's source, and as much of what it uses as can be written down."""
-        imports, definitions = imports_apart(
-            dict.fromkeys(x for each in self._objects.items() for x in definitions_of(*each, set()))
-        )
-        return "\n\n\n".join(["\n".join(imports), *definitions, f"{self._imports}compiled = {self._call}"])
+    def build(self, model: Any, **inputs: Any) -> Any:
+        compiled = super().build(model, **{"args": (), **inputs})
+        if not callable(compiled) and not hasattr(compiled, "run"):
+            advice = "It must return something to call in the model's place."
+            raise SetupError(f"The backend returned a {type(compiled).__name__}. {advice}")
+        return compiled
 
     def yardstick(self, expected: Expected) -> Expected:
         return UnderTf32.around(expected, needs_evidence=True)  # there may be an engine behind it
@@ -105,6 +86,8 @@ class CompiledParts(Backend):
     options: Settings
 
     def build(self, model: Any, **given: Any) -> Any:
+        from firstbad.torch_compat import compile_arguments
+
         for name, settings in self.parts.items():
             model.get_submodule(name).compile(**compile_arguments({**settings, **self.options}))
         return model

@@ -15,7 +15,6 @@ MOST_STEPS = 4096
 class Decode(Backend):
     name = "decode"
     title = "Cached decoding"
-    method = "decoding"
 
     steps: int = 16
     cache: str | None = None  # None is each kind in turn

@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 from firstbad.judge.expected import Expected
-from firstbad.search.contracts import Backend, Suspects
+from firstbad.search.contracts import Backend, Remedy, Stage, Suspects, Traits
+from firstbad.search.recipe import Form, Recipe
 
-# What torch's own backends share.
+EXPORTS = Traits(traces_as=("compiling", "exporting"))
+LEAVES_TORCH = replace(EXPORTS, flattens=True, drops_constants=True, stateless=True)
 
 
 class TorchBackend(Backend):
-    traces_as: ClassVar[tuple[str, ...]] = ("compiling", "exporting")
+    """What torch's own backends share."""
 
     def yardstick(self, expected: Expected) -> Expected:
         from firstbad.subjects.torch.shadow import as_torch_allows
@@ -25,36 +26,36 @@ class TorchBackend(Backend):
         from firstbad.torch_compat import forget_compile_threads, new_graph_caches
 
         forget_compile_threads()
-        model, args = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SiLU()).eval(), (torch.ones(4, 4),)
+        with torch.device("cuda" if torch.cuda.is_initialized() else "cpu"):
+            model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SiLU()).eval()
+            args = (torch.ones(4, 4),)
         # The first trial reports any failure.
         with contextlib.suppress(Exception), new_graph_caches(), torch.no_grad():
             self.build(model, args=args)(*args)
 
 
-def export_call(dynamic: bool, extra: str = "") -> str:
-    return (
-        f"torch.export.export(model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}{extra})"
-    )
+def export_step(form: Form, extra: str = "") -> str:
+    return f"program = torch.export.export({form.arguments}{extra})"
 
 
 @dataclass(frozen=True)
 class Export(TorchBackend):
     name = "export"
     title = "torch.export"
-    last_stage = "decomposition"
+    traits = EXPORTS
 
     decompose: bool = True
     strict: bool | None = None
 
-    def recipe(self, dynamic: bool) -> str:
-        call = export_call(dynamic, "" if self.strict is None else f", strict={self.strict}")
-        lowered = ".run_decompositions()" * self.decompose
-        return f"import torch\n\nprogram = {call}\ncompiled = program{lowered}.module()"
+    def recipe(self, form: Form) -> Recipe:
+        step = export_step(form, "" if self.strict is None else f", strict={self.strict}")
+        lowered = "program.run_decompositions()" if self.decompose else "program"
+        return Recipe(f"{lowered}.module()", [step], reads=form.names)
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
-        return [("tracing", Export(decompose=False))]
+    def stages(self) -> Sequence[Stage]:
+        return [("tracing", Export(decompose=False)), ("decomposition", None)]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         variants = {
             "Use the program as it is traced, without decomposing it.": Export(decompose=False),
             "Trace with Dynamo.": Export(strict=True),

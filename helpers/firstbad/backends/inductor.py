@@ -9,10 +9,9 @@ from typing import Any
 
 from firstbad.backends.export import TorchBackend
 from firstbad.errors import SetupError, unknown
-from firstbad.search.contracts import Backend, Suspects, module_source
-from firstbad.search.stand_ins import definitions_of, imports_apart
+from firstbad.search.contracts import Remedy, Stage, Suspects, Traits
+from firstbad.search.recipe import Form, Recipe, module_source
 
-ARGUMENTS = ("backend", "mode", "dynamic", "fullgraph")  # of torch.compile. Any other option is the backend's
 NO_CACHE = {"fx_graph_cache": False}  # AOTAutograd's cache is built on this one, and goes with it
 LAST_STAGES = {"inductor": "cache", "eager": "tracing", "aot_eager": "decomposition"}
 NO_PASSES = ("pattern_matcher", "use_pre_grad_passes", "use_joint_graph_passes", "use_post_grad_passes")
@@ -32,7 +31,7 @@ BROAD: dict[str, dict[str, Any]] = {
 class Inductor(TorchBackend):
     name = "inductor"
     title = "torch.compile"
-    traces_as = ("compiling",)
+    traits = Traits(traces_as=("compiling",))
 
     options: Mapping[str, Any] = field(default_factory=dict)
     eager_modules: tuple[str, ...] = ()
@@ -42,32 +41,12 @@ class Inductor(TorchBackend):
     def compiler(self) -> str:
         return self.options.get("backend", "inductor")
 
-    @property
-    def last_stage(self) -> str:  # type: ignore[override]
-        return LAST_STAGES.get(self.compiler, f"the backend {self.compiler}")
-
-    @property
-    def compiles_each_shape(self) -> bool:
-        return self.options.get("dynamic") is False
-
-    def recipe(self, dynamic: bool) -> str:
-        lines, objects = self._lines()
-        seen = {"torch"}
-        imports, defined = imports_apart(x for each in objects.items() for x in definitions_of(*each, seen))
-        gap = "\n\n\n" if defined else "\n\n"
-        return gap.join(["\n".join(["import torch", *imports]), *defined, lines])
-
-    def build(self, model: Any, **given: Any) -> Any:
-        lines, names = self._lines()
-        exec(f"import torch\n{lines}", names := {**names, "model": model})
-        return names["compiled"]
-
-    def _lines(self) -> tuple[str, dict[str, Any]]:
+    def recipe(self, form: Form) -> Recipe:
         recursive = "" if self.with_children else ", recursive=False"
         forwards = [f"{module_source(name)}.forward" for name in self.eager_modules]
-        lines = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
+        steps = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
         arguments, objects = arguments_source(self.options)
-        return "\n".join([*lines, f"compiled = torch.compile(model{arguments})"]), objects
+        return Recipe(f"torch.compile(model{arguments})", steps, objects=objects)
 
     def _with(self, options: Mapping[str, Any]) -> "Inductor":
         return replace(self, options={**self.options, **options})
@@ -77,18 +56,20 @@ class Inductor(TorchBackend):
         tracing = {name: x for name, x in self.options.items() if name in ("dynamic", "fullgraph")}
         return Inductor({"backend": compiler, **tracing})
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
+    def stages(self) -> Sequence[Stage]:
+        last = LAST_STAGES.get(self.compiler, f"the backend {self.compiler}"), None
         if self.compiler != "inductor":
-            return [] if self.compiler == "eager" else [("tracing", self._handing_to("eager"))]
+            return [last] if self.compiler == "eager" else [("tracing", self._handing_to("eager")), last]
         return [
             ("tracing", self._handing_to("eager")),
             ("decomposition", self._handing_to("aot_eager_decomp_partition")),
             ("code generation", self._with(NO_CACHE | known_options(dict.fromkeys(NO_PASSES, False)))),
             ("graph pass", self._with(NO_CACHE)),
+            last,
         ]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
-        def mending(switches: dict[str, Any]) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
+        def mending(switches: dict[str, Any]) -> Iterator[Remedy]:
             for sentence, options in switches.items() if self.compiler == "inductor" else ():
                 if known_options(options) and suspects.mended_by(variant := self._with(options)):
                     yield sentence, variant
@@ -120,19 +101,10 @@ class Inductor(TorchBackend):
             yield "Trace the model, but do without its compiler and its speed.", self._handing_to("aot_eager")
 
 
-def compile_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of torch.compile, which takes a mode or options but not both."""
-    arguments = {name: x for name, x in options.items() if name in ARGUMENTS}
-    own = {name: x for name, x in options.items() if name not in ARGUMENTS}
-    if own and "mode" in arguments and arguments.get("backend", "inductor") == "inductor":
-        import torch._inductor
-
-        own = torch._inductor.list_mode_options(arguments.pop("mode")) | own
-    return {**arguments, "options": own} if own else arguments
-
-
 def arguments_source(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Those keywords as code, and the objects that it reads by name, such as a graph pass of the user's."""
+    from firstbad.torch_compat import compile_arguments
+
     objects: dict[str, Any] = {}
 
     def source(name: str, value: Any) -> str:
@@ -149,15 +121,17 @@ def arguments_source(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
 
 def check_options(options: Mapping[str, Any]) -> None:
     """A setting that torch.compile refuses is bad input, and no crash of the compiler."""
-    import torch._inductor
+    import torch
+
+    from firstbad.torch_compat import COMPILE_ARGUMENTS, compile_arguments, inductor_modes, inductor_options
 
     for name in ("dynamic", "fullgraph"):
         if not isinstance(options.get(name), bool | None):
             raise SetupError(f"The option {name!r} is true or false, not {options[name]!r}.")
     if options.get("backend", "inductor") == "inductor":
-        known, modes = [*ARGUMENTS, *torch._inductor.list_options()], torch._inductor.list_mode_options()
+        known, modes = [*COMPILE_ARGUMENTS, *inductor_options()], inductor_modes()
         if strange := [name for name in options if name not in known]:
-            advice = f"Give {', '.join(ARGUMENTS)}, or a name in torch._inductor.list_options()."
+            advice = f"Give {', '.join(COMPILE_ARGUMENTS)}, or a name in torch._inductor.list_options()."
             raise unknown("option", strange[0], get_close_matches(strange[0], known), advice)
         if (options.get("mode") or "default") not in modes:
             raise unknown("mode", str(options["mode"]), modes)
@@ -169,9 +143,9 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 def known_options(wanted: dict[str, Any]) -> dict[str, Any]:
     """Those that this release has."""
-    import torch._inductor
+    from firstbad.torch_compat import inductor_options
 
-    return {key: value for key, value in wanted.items() if key in torch._inductor.list_options()}
+    return {key: value for key, value in wanted.items() if key in inductor_options()}
 
 
 FOR_MODELS = Inductor

@@ -3,9 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from firstbad.backends.export import TorchBackend, export_call
-from firstbad.search.contracts import Backend, Suspects
+from firstbad.backends.export import LEAVES_TORCH, TorchBackend, export_step
+from firstbad.search.contracts import Backend, Remedy, Stage, Suspects, Traits
+from firstbad.search.recipe import Form, Recipe
 
 # The names that `disabled_optimizers` takes. ONNX Runtime ignores one that it does not have.
 OPTIMISERS = """
@@ -35,9 +37,7 @@ class OnnxRuntime(Backend):
 
     name = "onnxruntime"
     title = "ONNX Runtime"
-    packages = ("onnx", "onnx_ir", "onnxruntime")
-    last_stage = "optimiser"
-    stateless = True
+    traits = Traits(stateless=True)
 
     level: str | None = None
     disabled: tuple[str, ...] = ()
@@ -57,16 +57,19 @@ class OnnxRuntime(Backend):
         lines.append(f"return onnxruntime.InferenceSession(model, {arguments})")
         return "\n    ".join(["def load(model):", *lines])
 
-    def recipe(self, dynamic: bool) -> str:
-        return f"import onnxruntime\n\n\n{self.loader()}\n\n\ncompiled = load(model)"
+    def recipe(self, form: Form) -> Recipe:
+        return Recipe("load(model)", imports=["import onnxruntime"], helpers=[self.loader()])
+
+    def needs(self) -> list[str]:
+        return ["onnx", "onnx_ir", "onnxruntime"]
 
     def warm_up(self) -> None:
         import onnxruntime  # noqa: F401
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
-        return [("model file", OnnxEvaluator()), ("runtime", UNOPTIMISED)]
+    def stages(self) -> Sequence[Stage]:
+        return [("model file", OnnxEvaluator()), ("runtime", UNOPTIMISED), ("optimiser", None)]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         return gentler_sessions(suspects.mended_by)
 
 
@@ -76,8 +79,10 @@ UNOPTIMISED = OnnxRuntime("ORT_DISABLE_ALL")
 class OnnxEvaluator(Backend):
     """ONNX's own reference implementation. It tells a wrong file from a wrong runtime."""
 
-    def recipe(self, dynamic: bool) -> str:
-        return "import onnx.reference\n\ncompiled = onnx.reference.ReferenceEvaluator(onnx.load(model))"
+    def recipe(self, form: Form) -> Recipe:
+        return Recipe(
+            "onnx.reference.ReferenceEvaluator(onnx.load(model))", imports=["import onnx.reference"]
+        )
 
 
 def gentler_sessions(mends: Callable[[OnnxRuntime], bool]) -> Iterator[tuple[str, OnnxRuntime]]:
@@ -108,16 +113,16 @@ class OnnxExport:
     decomposed: tuple[str, ...] = ()
     rewritten: tuple[str, ...] = ()  # operations that rewrites.py spells with others
 
-    def helpers(self) -> list[str]:
+    def helpers(self) -> list[Any]:
         """The functions that `lines` needs."""
         if not self.rewritten:
             return []
-        from firstbad.engines.rewrites import source_of
+        from firstbad.engines.rewrites import functions_for
 
-        return source_of(self.rewritten)
+        return functions_for(self.rewritten)
 
-    def lines(self, target: str, dynamic: bool) -> list[str]:
-        lines, source = [], f"model, args, kwargs=kwargs{', dynamic_shapes=dynamic_shapes' * dynamic}"
+    def lines(self, target: str, form: Form) -> list[str]:
+        lines, source = [], form.arguments
         if self.decomposed:
             ops = ", ".join(f"torch.ops.{name}" for name in self.decomposed)
             lines.append(f"table = torch._decomp.get_decompositions([{ops}])")
@@ -126,7 +131,7 @@ class OnnxExport:
 
             lines.append(f"table = {table_of(self.rewritten)}")
         if lines:
-            lines.append(f"program = {export_call(dynamic)}.run_decompositions(table)")
+            lines.append(f"{export_step(form)}.run_decompositions(table)")
             source = "program"
         return [*lines, f"{target} = torch.onnx.export({source}, dynamo=True{self.settings})"]
 
@@ -146,31 +151,30 @@ class OnnxExport:
 class ExportedToOnnxRuntime(TorchBackend):
     name = "onnxruntime"
     title = "The ONNX export"
-    packages = ("torch", "onnx", "onnxscript", "onnxruntime")
-    last_stage = "optimiser"
-    flattens = True
-    drops_constants = True
-    stateless = True
+    traits = LEAVES_TORCH
 
     session: OnnxRuntime | None = OnnxRuntime()  # None is ONNX's own reference implementation
     export: OnnxExport = OnnxExport()
 
-    def recipe(self, dynamic: bool) -> str:
-        lines = ["import onnxruntime", "import torch", "", ""]
-        lines += [self.session.loader(), "", ""] if self.session else []
-        lines += [f"{helper}\n\n" for helper in self.export.helpers()]
-        lines += self.export.lines("compiled", dynamic)
-        lines.append(
-            "compiled.initialize_inference_session(load)"
-            if self.session
-            else "compiled = compiled.call_reference"
-        )
-        return "\n".join(lines)
+    def recipe(self, form: Form) -> Recipe:
+        steps, helpers = self.export.lines("compiled", form), self.export.helpers()
+        if not self.session:
+            return Recipe("compiled.call_reference", steps, helpers=helpers, reads=form.names)
+        steps.append("compiled.initialize_inference_session(load)")
+        imports = ["import onnxruntime", "import torch"]
+        return Recipe("compiled", steps, imports, [self.session.loader(), *helpers], form.names)
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
-        return [("exporter", replace(self, session=None)), ("runtime", replace(self, session=UNOPTIMISED))]
+    def needs(self) -> list[str]:
+        return ["torch", "onnx", "onnxscript", "onnxruntime"]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def stages(self) -> Sequence[Stage]:
+        return [
+            ("exporter", replace(self, session=None)),
+            ("runtime", replace(self, session=UNOPTIMISED)),
+            ("optimiser", None),
+        ]
+
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         if suspects.stage != "exporter":
             for sentence, session in gentler_sessions(
                 lambda each: suspects.mended_by(replace(self, session=each))
@@ -182,11 +186,13 @@ class ExportedToOnnxRuntime(TorchBackend):
 
 
 def _decomposable(names: Sequence[str]) -> tuple[str, ...]:
-    import torch._decomp
+    import torch
+
+    from firstbad.torch_compat import has_decomposition
 
     def has_rule(name: str) -> bool:
         op = getattr(torch.ops.aten, name.removeprefix("aten."), None)
-        return bool(op and torch._decomp.get_decompositions([op]))
+        return bool(op and has_decomposition(op))
 
     return tuple(filter(has_rule, names))
 

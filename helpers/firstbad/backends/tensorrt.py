@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from firstbad.backends.export import LEAVES_TORCH
 from firstbad.backends.onnx_runtime import UNOPTIMISED, ExportedToOnnxRuntime, OnnxExport
 from firstbad.errors import SetupError, unknown
 from firstbad.judge.expected import Expected, Narrowed, UnderTf32
-from firstbad.search.contracts import Backend, Suspects
+from firstbad.search.contracts import Backend, Remedy, Stage, Suspects, Traits
+from firstbad.search.recipe import Form, Recipe
 
 OPTIONS = {"level": range(6), "weak": (False, True), "fp16": (False, True), "tf32": (False, True)}
 PACKAGES = ("tensorrt", "tensorrt_rtx")
@@ -18,8 +20,7 @@ PACKAGES = ("tensorrt", "tensorrt_rtx")
 class TensorRT(Backend):
     name = "tensorrt"
     title = "TensorRT"
-    last_stage = "engine"
-    stateless = True
+    traits = Traits(stateless=True)
 
     options: Mapping[str, Any] = field(default_factory=dict)
     stop_after: str = ""  # "parser" or "builder"
@@ -46,7 +47,7 @@ class TensorRT(Backend):
     def needs(self) -> list[str]:
         return ["onnx", "onnx_ir", "onnxruntime", self.package, "polygraphy"]
 
-    def warm_up(self) -> None:
+    def check(self) -> None:
         try:
             trt = importlib.import_module(self.package)  # no builder yet: CUDA would not survive the forks
         except (ImportError, OSError) as error:
@@ -60,41 +61,41 @@ class TensorRT(Backend):
             return Narrowed.around(expected, dtype="float16")
         return UnderTf32.around(expected)  # an engine may use it whatever the flag says
 
-    def recipe(self, dynamic: bool) -> str:
+    def recipe(self, form: Form) -> Recipe:
         imports, model = ["from firstbad.engines.engine import Engine"], "model"
         if self.precise and not self.is_weak:
             imports.insert(0, "from firstbad.engines.edits import with_float32")
             model = f"with_float32(model, {list(self.precise)})"
-        lines = self._build(f"Engine({model}", list(self.marked), list(self.precise))
-        return "\n".join([*imports, *self._stopping(), "", "", *lines])
+        return self._building(Recipe(f"Engine({model}", [], imports), list(self.marked), list(self.precise))
 
-    def _stopping(self) -> list[str]:
-        return ["from firstbad.engines.engine import NotRun"] if self.stop_after else []
-
-    def _build(self, parse: str, marked: Any, precise: Any) -> list[str]:
+    def _building(self, start: Recipe, marked: Any, precise: Any) -> Recipe:
+        """The result of `start` is the call that parses the model, yet to be closed."""
         how = {"weak": self.is_weak, "package": self.options.get("package")}
-        parsed = f"{parse}{''.join(f', {name}={x!r}' for name, x in how.items() if x)})"
+        parsed = f"{start.result}{''.join(f', {name}={x!r}' for name, x in how.items() if x)})"
         settings = {name: x for name, x in self.options.items() if name not in how}
         settings |= {"marked": marked} if self.marked else {}
         settings |= {"precise": precise} if self.precise and self.is_weak else {}
         built = f"{parsed}.build(calls{''.join(f', {name}={x}' for name, x in settings.items())})"
-        if self.stop_after:
-            return [parsed if self.stop_after == "parser" else built, f'raise NotRun("{self.stop_after}")']
-        return [f"compiled = {built}"]
+        whole = replace(start, result=built, reads=[*start.reads, "calls"])
+        if not self.stop_after:
+            return whole
+        last = [parsed if self.stop_after == "parser" else built, f'raise NotRun("{self.stop_after}")']
+        imports = [*start.imports, "from firstbad.engines.engine import NotRun"]
+        return replace(whole, result="None", steps=[*start.steps, *last], imports=imports)
 
     def without_the_engine(self) -> Backend:
         return UNOPTIMISED
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
+    def stages(self) -> Sequence[Stage]:
         steps = [(stage, replace(self, stop_after=stage)) for stage in ("parser", "builder")]
-        return [("exporter", self.without_the_engine()), *steps]
+        return [("exporter", self.without_the_engine()), *steps, ("engine", None)]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         yield from self._in_the_engine(suspects, suspects.values, on_pieces=True)
 
     def _in_the_engine(
         self, suspects: Suspects, guilty: tuple[str, ...], on_pieces: bool
-    ) -> Iterator[tuple[str, Backend]]:
+    ) -> Iterator[Remedy]:
         if suspects.stage in ("exporter", "parser"):
             return
         names = ", ".join(each or "the model" for each in guilty[:3]) + ", …" * (len(guilty) > 3)
@@ -121,9 +122,7 @@ FOR_ONNX_FILES = TensorRT
 
 @dataclass(frozen=True)
 class ExportedToTensorRT(TensorRT):
-    flattens = True
-    drops_constants = True
-    traces_as = ExportedToOnnxRuntime.traces_as
+    traits = LEAVES_TORCH
 
     export: OnnxExport = OnnxExport()
 
@@ -131,26 +130,25 @@ class ExportedToTensorRT(TensorRT):
         return ["torch", "onnxscript", *super().needs()]
 
     def warm_up(self) -> None:
-        super().warm_up()
         self.without_the_engine().warm_up()
 
     def without_the_engine(self) -> Backend:
         return ExportedToOnnxRuntime(UNOPTIMISED, self.export)
 
-    def recipe(self, dynamic: bool) -> str:
-        imports = ["import torch", "from firstbad.engines.exported import OnTensorRT", *self._stopping()]
+    def recipe(self, form: Form) -> Recipe:
+        imports = ["import torch", "from firstbad.engines.exported import OnTensorRT"]
         if self.marked or self.precise:
             imports.append("from firstbad.engines.edits import compute_in_float32, made_in")
         marked, precise = (
             f"made_in(program.model.graph, {list(each)})" for each in (self.marked, self.precise)
         )
-        lines = self.export.lines("program", dynamic)
+        lines = self.export.lines("program", form)
         if self.precise and not self.is_weak:
             lines.append(f"compute_in_float32(program.model.graph, {precise})")
-        lines += self._build("OnTensorRT(program", marked, precise)
-        return "\n\n\n".join(["\n".join(imports), *self.export.helpers(), "\n".join(lines)])
+        start = Recipe("OnTensorRT(program", lines, imports, self.export.helpers(), form.names)
+        return self._building(start, marked, precise)
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         for sentence, export in self.export.alternatives(suspects.lowered):
             if suspects.mended_by(variant := replace(self, export=export)):
                 yield sentence, variant

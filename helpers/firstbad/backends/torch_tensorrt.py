@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from firstbad.backends.export import Export, export_call
+from firstbad.backends.export import LEAVES_TORCH, Export, export_step
 from firstbad.errors import SetupError, unknown
 from firstbad.judge.expected import Expected, Narrowed, UnderTf32
-from firstbad.search.contracts import Backend, Suspects
+from firstbad.search.contracts import Backend, Remedy, Stage, Suspects
+from firstbad.search.recipe import Form, Recipe
 
 DTYPE_OPTIONS = ("enabled_precisions", "autocast_low_precision_type")
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}  # Torch-TensorRT's own
@@ -20,17 +21,12 @@ NARROW = ("bfloat16", "float16")
 class TorchTensorRT(Backend):
     name = "torch-tensorrt"
     title = "Torch-TensorRT"
-    packages = ("torch", "torch_tensorrt")
-    last_stage = "engine"
-    traces_as = Export.traces_as
-    flattens = True
-    drops_constants = True
-    stateless = True
+    traits = LEAVES_TORCH
 
     options: Mapping[str, Any] = field(default_factory=dict)  # for torch_tensorrt.dynamo.compile
     left_to_torch: tuple[str, ...] = ()
 
-    def recipe(self, dynamic: bool) -> str:
+    def recipe(self, form: Form) -> Recipe:
         settings = {"min_block_size": 1, **self._settings}  # or a small piece of the model would fall back
         if self.left_to_torch:
             settings["torch_executed_ops"] = {
@@ -38,9 +34,13 @@ class TorchTensorRT(Backend):
                 *_overloads(self.left_to_torch),
             }
         text = "".join(f", {name}={_source(value)}" for name, value in settings.items())
-        imports = "import torch\nfrom firstbad.engines.dynamo import compile_for_gpu"
-        call = f"compile_for_gpu(program{', calls' if dynamic else ''}{text})"
-        return f"{imports}\n\n\nprogram = {export_call(dynamic)}\ncompiled = {call}"
+        imports = ["import torch", "from firstbad.engines.dynamo import compile_for_gpu"]
+        calls = ["calls"] if form.is_dynamic else []
+        call = f"compile_for_gpu({', '.join(['program', *calls])}{text})"
+        return Recipe(call, [export_step(form)], imports, reads=[*form.names, *calls])
+
+    def needs(self) -> list[str]:
+        return ["torch", "torch_tensorrt"]
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -78,21 +78,22 @@ class TorchTensorRT(Backend):
         import torch
 
         from firstbad.engines.dynamo import engines_in
+        from firstbad.torch_compat import OpOverload
 
         engines = len(engines_in(compiled))
         graphs = [each.graph for each in compiled.modules() if isinstance(each, torch.fx.GraphModule)]
         ops = (node.target for graph in graphs for node in graph.nodes)
-        fell_back = Counter(str(op.overloadpacket) for op in ops if isinstance(op, torch._ops.OpOverload))
+        fell_back = Counter(str(op.overloadpacket) for op in ops if isinstance(op, OpOverload))
         listed = ", ".join(f"{op} ×{count}" for op, count in fell_back.most_common()) or "nothing"
         remarks = [f"TensorRT ran {engines} {'part' if engines == 1 else 'parts'}. Left to torch: {listed}."]
         if "enabled_precisions" in self.options and self._ignored():
             remarks.append("This release ignores enabled_precisions, so the model's own dtypes were judged.")
         return remarks
 
-    def stages(self) -> Sequence[tuple[str, Backend]]:
-        return [("tracing", Export(decompose=False))]
+    def stages(self) -> Sequence[Stage]:
+        return [("tracing", Export(decompose=False)), ("engine", None)]
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, Backend]]:
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
         ops = [name for name in suspects.lowered if _overloads([name])]
         if not ops or not suspects.mended_by(replace(self, left_to_torch=tuple(ops))):
             return
@@ -132,11 +133,13 @@ def _overloads(names: Sequence[str]) -> list[Any]:
 def _source(value: Any) -> str:
     import torch
 
+    from firstbad.torch_compat import OpOverload
+
     if isinstance(value, set | frozenset):
         return f"{{{', '.join(sorted(map(_source, value)))}}}" if value else "set()"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_source, value))}]"
-    if isinstance(value, torch._ops.OpOverload):
+    if isinstance(value, OpOverload):
         return f"torch.ops.{value}"
     if isinstance(value, int | float | str | torch.dtype | None):
         return repr(value)

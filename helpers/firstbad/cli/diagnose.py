@@ -55,6 +55,12 @@ INSIDE = "FIRSTBAD_INSIDE_ENV"  # set once the command runs in the environment t
     metavar="ENV",
     help="Other releases: a name in data/environments.toml, requirements ('torch==2.13.0') or a Python.",
 )
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="The time limit of each build. A hang is located.  [default: 300 and up, by the model's size]",
+)
 @click.option("--locate-only", is_flag=True, help="Stop at the culprits, with no stage, workaround or repro.")
 @click.option(
     "--out", type=FILE, metavar="DIR", help="The folder to write.  [default: a new one in outputs/]"

@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -104,9 +103,12 @@ def sweep_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def staging() -> Iterator[Path]:
+    from firstbad.workers import scratch_folder
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
-    with tempfile.TemporaryDirectory(prefix="firstbad-") as staged:
-        yield Path(staged)
+    with scratch_folder() as scratch:
+        (staged := scratch / "report").mkdir()
+        yield staged
 
 
 MOST_RUNS = 10_000

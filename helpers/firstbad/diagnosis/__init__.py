@@ -1,12 +1,12 @@
 """A finished diagnosis: plain data that can show, plot and save itself."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstbad.errors import SetupError
-from firstbad.records import BUG_SHOWED, Culprit, Evidence, Outcome, Repro, Workaround, check_format
+from firstbad.records import BUG_SHOWED, Culprit, Evidence, Outcome, Repro, Workaround, check_format, convert
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -102,18 +102,10 @@ class Diagnosis:
         path = Path(folder) / STORED
         try:
             data = check_format(json.loads(path.read_bytes()), path)
-            data["culprits"] = [_known(Culprit, each) for each in data["culprits"]]
-            data["workaround"] = data["workaround"] and _known(Workaround, data["workaround"])
             if repro := data["repro"]:
                 values = path.with_name(repro["values_file"]) if repro["values_file"] else None
                 repro["script"] = path.with_name("repro.py").read_text(encoding="utf-8-sig")
                 repro["values"] = values.read_bytes() if values and values.is_file() else b""
-                data["repro"] = _known(Repro, repro)
-            data |= {key: float(data[key]) for key in ("error", "rounding") if data[key] is not None}
-            return _known(cls, data)
+            return convert(data, cls)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SetupError(f"{folder} holds no diagnosis that can be read ({error}).") from error
-
-
-def _known(kind: Any, data: dict[str, Any]) -> Any:
-    return kind(**{each.name: data[each.name] for each in fields(kind) if each.name in data})

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 class NotRun(Exception):
     """Nothing ran on TensorRT, which says nothing about the model."""
 
+    firstbad_ending = "not run"
+
 
 def moved(value: Any, device: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda x: x.to(device).contiguous(), value)  # it refuses other strides

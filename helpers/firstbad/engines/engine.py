@@ -20,6 +20,18 @@ OTHER_GPU = r"GPU SM .*not supported|[Uu]nsupported SM|compute capability"
 class NotRun(Exception):
     """This machine cannot run the engine, which says nothing about the model."""
 
+    firstbad_ending = "not run"
+
+    def __init__(self, message: str, was_built: bool = False) -> None:
+        super().__init__(message)
+        self.was_built = was_built
+
+
+class Refused(RuntimeError):
+    """No engine could be built."""
+
+    firstbad_ending = "not built"
+
 
 def installed_package() -> str:
     return next(filter(importlib.util.find_spec, PACKAGES), PACKAGES[-1])
@@ -56,7 +68,7 @@ def load_runner(package: str) -> Any:
         cuda.wrapper()
     except OSError:
         raise NotRun(
-            "The engine was built, but there is no CUDA runtime. Install nvidia-cuda-runtime."
+            "The engine was built, but there is no CUDA runtime. Install nvidia-cuda-runtime.", was_built=True
         ) from None
     finally:
         os.environ["LD_LIBRARY_PATH"] = before
@@ -82,7 +94,7 @@ class Engine:
             reason = (
                 f"{errors[0].func()}: {' '.join(errors[0].desc().split())}" if errors else logger.errors[:1]
             )
-            raise RuntimeError(f"The parser refuses the model, in {reason}")
+            raise Refused(f"The parser refuses the model, in {reason}")
         self.inputs = [self.network.get_input(at) for at in range(self.network.num_inputs)]
         self.outputs = [self.network.get_output(at).name for at in range(self.network.num_outputs)]
 
@@ -125,7 +137,7 @@ class Engine:
         if self.plan is None:
             if unsupported := [line for line in logger.errors if re.search(OTHER_GPU, line)]:
                 raise NotRun(f"This release of TensorRT does not support this GPU. {unsupported[0]}")
-            raise RuntimeError(f"The builder refuses the model: {' '.join(logger.errors[:1])}")
+            raise Refused(f"The builder refuses the model: {' '.join(logger.errors[:1])}")
         self.log = list(logger.lines)
         return self
 
@@ -135,7 +147,7 @@ class Engine:
         if (engine := runtime.deserialize_cuda_engine(self.plan)) is None:
             reason = "".join(self.logger.errors[:1])
             reason = "There is no GPU, or no driver for it." if re.search(NO_GPU, reason) else reason
-            raise NotRun(f"The engine was built, but it cannot be loaded here. {reason}")
+            raise NotRun(f"The engine was built, but it cannot be loaded here. {reason}", was_built=True)
         with load_runner(self.trt.__name__)(engine) as runner:
             try:
                 return self.infer(runner, feed)

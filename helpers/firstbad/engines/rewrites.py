@@ -1,6 +1,5 @@
 """Operations that TensorRT refuses, spelt with ones that it takes. Their source is shown in a workaround."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -152,8 +151,7 @@ def table_of(ops: Sequence[str]) -> str:
     return f"{{{', '.join(entries)}}}"
 
 
-def source_of(ops: Sequence[str]) -> list[str]:
+def functions_for(ops: Sequence[str]) -> list[Any]:
     functions = list(_replacements(ops).values())
     called = [globals()[name] for each in functions for name in each.__code__.co_names if name in SHARED]
-    sources = [inspect.getsource(each).strip() for each in dict.fromkeys([*called, *functions])]
-    return ["from typing import Any", *sources]
+    return list(dict.fromkeys([*called, *functions]))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -20,21 +20,33 @@ from firstbad.judge.compare import (
     rough,
     worst,
 )
-from firstbad.judge.leaves import as_array, dtype_name, is_array
-from firstbad.workers import can_fork
+from firstbad.judge.leaves import SideEffect, as_array, dtype_name, is_array
+from firstbad.workers import cuda_has_started
 
 Leaves = Mapping[str, Any]
-AFTER_THE_CALL = "after the call, "  # starts the name of a leaf that is a side effect
 # Of the least that is ever allowed. A result this near to eager passes, whatever eager's own error is.
 SURELY_ROUNDING = 0.6
 FAR = 30.0  # times what rounding explains: only a close call could account for that
+
+
+class Once:
+    """As `functools.cache`, but what it has worked out goes with it to another process."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._known: dict[Any, Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        if args not in self._known:
+            self._known[args] = self._function(*args)
+        return self._known[args]
 
 
 class Later(Mapping[str, Any]):
     """Leaves that are costly to make, and seldom needed."""
 
     def __init__(self, make: Callable[[], Leaves]) -> None:
-        self._made = cache(make)
+        self._made = Once(make)
 
     def __getitem__(self, name: str) -> Any:
         return self._made()[name]
@@ -246,7 +258,7 @@ class UnderTf32(Expected):
         if got.dtype.kind == "f" and np.nansum(abs(got - want)) > BEYOND_TF32 * np.nansum(abs(want)):
             return False
         if size < FEW or dtype_name(actual) != "float32":  # these show no pattern
-            if not can_fork():  # a GPU is at work
+            if cuda_has_started():
                 return True
             if size < 2 or dtype_name(actual) != "float32":
                 return False
@@ -280,7 +292,7 @@ class Narrowed(Expected):
     dtype: str = "float16"
 
     def compare(self, actual: Leaves) -> Comparison:
-        names = [name for name in self.eager if not name.startswith(AFTER_THE_CALL)] or self.eager
+        names = [name for name in self.eager if not isinstance(name, SideEffect)] or self.eager
         return worst(self.compare_one(name, actual.get(name, "missing")) for name in names)
 
     def compare_one(self, name: str, actual: Any) -> Comparison:

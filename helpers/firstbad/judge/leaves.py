@@ -15,6 +15,18 @@ BYTES = bytes | bytearray | memoryview
 MOST_YIELDED = 10_000  # a generator may never end
 
 
+class SideEffect(str):
+    """The name of a leaf that a call leaves behind. A plain string names an output."""
+
+
+class State(SideEffect):
+    """In the model."""
+
+
+class Input(SideEffect):
+    """In the call's own inputs."""
+
+
 class Symbol(str):
     """A value that is no array, number or string, as text that is equal when the values are."""
 

@@ -3,15 +3,19 @@
 import os
 import re
 import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from pathlib import Path
+from typing import Any, Literal
 
 from firstbad.errors import NO_COMPILER, SetupError
-from firstbad.judge.compare import Comparison
+from firstbad.judge.compare import Comparison, worst
+from firstbad.judge.expected import Expected, Leaves
 from firstbad.records import BUG_SHOWED, Outcome
+from firstbad.workers import Died
 
-DIED, NOT_RUN = "ProcessDied", "NotRun"
+Ending = Literal["raised", "died", "hung", "not run", "not built"]
 NO_MEMORY = "There is not enough memory. Try smaller inputs, or a machine with more."
 # By a pattern of the exception's class and message.
 FAULTS_OF_THE_MACHINE = {
@@ -45,6 +49,8 @@ class Failure:
     message: str  # the first line
     function: str = ""  # the innermost frame
     trace: str = field(default="", compare=False, repr=False)  # everything, for the lines that it names
+    ending: Ending = "raised"  # an exception may state its own, as those of `engines` do
+    waited: float = 0  # seconds, if it hung
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -56,7 +62,16 @@ class Failure:
         kind = type(error).__name__
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
         frames = traceback.extract_tb(error.__traceback__)
-        return cls(kind, text.partition("\n")[0][:400], frames[-1].name if frames else "", trace)
+        ending: Any = getattr(error, "firstbad_ending", "raised")
+        return cls(kind, text.partition("\n")[0][:400], frames[-1].name if frames else "", trace, ending)
+
+    @classmethod
+    def of_death(cls, died: Died) -> "Failure":
+        if died.waited:
+            return cls("Hang", f"it did not finish in {died.waited:g} s", ending="hung", waited=died.waited)
+        if died.error:
+            return cls(died.error, died.cause)
+        return cls("ProcessDied", f"the process was killed ({died.cause})", ending="died")
 
     @property
     def words(self) -> list[str]:
@@ -78,13 +93,38 @@ CLEARLY_WRONG = 10.0  # times what rounding explains
 
 
 @dataclass(frozen=True)
-class Trial:
+class Verdict:
     outcome: Outcome
     comparison: Comparison | None = None
     failure: Failure | None = None
     call: int = 0  # which of the inputs showed it
     ran_through: bool = False  # it is wrong, and no later call crashed
     remarks: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, expected: Sequence[Expected], results: Iterable[Leaves]) -> "Verdict":
+        """`results` makes the calls, one at a time. A wrong one counts even if a later one raises."""
+        made: list[Leaves] = []
+        failure = None
+        try:
+            made.extend(results)
+        except Exception as error:
+            failure = Failure.of(error)
+        comparisons = [wanted.compare(actual) for wanted, actual in zip(expected, made, strict=False)]
+        for call, comparison in enumerate(comparisons):
+            if comparison.wrong:
+                return cls("wrong", comparison, call=call, ran_through=not failure)
+        if failure:
+            return cls("skipped" if failure.ending == "not run" else "crash", failure=failure, call=len(made))
+        return cls("clean", worst(comparisons))
+
+    @classmethod
+    def of_death(cls, died: Died) -> "Verdict":
+        return cls("crash", failure=Failure.of_death(died))
+
+    @property
+    def hung(self) -> bool:
+        return bool(self.failure and self.failure.ending == "hung")
 
     @property
     def error(self) -> float | None:
@@ -100,7 +140,7 @@ class Trial:
             return self.failure.message
         return str(self.failure or self.comparison)
 
-    def shows(self, bug: "Trial") -> bool:
+    def shows(self, bug: "Verdict") -> bool:
         """Is this the same bug? A search must not slip from it to another, or to a near miss of rounding."""
         if self.outcome != bug.outcome or bug.outcome not in BUG_SHOWED:
             return False

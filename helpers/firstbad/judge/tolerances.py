@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from firstbad.judge.compare import EPSILON
-from firstbad.judge.expected import AFTER_THE_CALL, Expected, Leaves, Narrowed, UnderTf32
-from firstbad.judge.leaves import as_array, dtype_name, is_array
+from firstbad.judge.expected import Expected, Leaves, Narrowed, UnderTf32
+from firstbad.judge.leaves import SideEffect, as_array, dtype_name, is_array
 
+# An element may be off by these shares of its own size and of its neighbours' size, plus this much.
 Tolerance = tuple[float, float, float]
 EXACT: Tolerance = (0, 0, 0)
 # Multiples of the measured noise. Another order of summation can cost much more, while the error stays tiny.
@@ -35,7 +36,7 @@ class Sample:
 class Check:
     tolerances: list[Tolerance | None]  # for each output; None if rounding alone can change it
     of_side_effects: Tolerance | None
-    differences: list[str]  # what the script should report
+    differences: list[Any]  # what the script should report
 
 
 def calibrate(expected: Sequence[Expected], results: Sequence[Leaves]) -> Check:
@@ -47,7 +48,7 @@ def calibrate(expected: Sequence[Expected], results: Sequence[Leaves]) -> Check:
         others = _other_results(wanted, has_crashed=not found)
         for name in filter(lambda name: is_array(wanted.eager[name]), wanted.eager):
             sample = _sample(wanted, name, found.get(name), others)
-            if name.startswith(AFTER_THE_CALL):
+            if isinstance(name, SideEffect):
                 effects.append(sample)
             else:
                 outputs.append([sample])
@@ -133,8 +134,6 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 # The check of a repro.py. These functions are copied into it, so they use NumPy and nothing else.
 
-# An element may be off by these shares of its own size and of its neighbours' size, plus this much.
-
 
 def typical(want: np.ndarray) -> np.ndarray:
     """The size of the values in each element's row and channel. A mask's fill does not count."""
@@ -149,21 +148,25 @@ def typical(want: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def difference(got: np.ndarray, want: np.ndarray, tolerance: Tolerance) -> str:
-    """How `got` differs by more than rounding explains. Empty if it does not."""
+def difference(got: np.ndarray, want: np.ndarray, tolerance: Tolerance) -> tuple | None:
+    """If `got` differs by more than rounding explains: in what, by what share of its size, and in words."""
     if got.shape != want.shape:
-        return f"has shape {got.shape}, not {want.shape}"
+        return "shape", 1.0, f"has shape {got.shape}, not {want.shape}"
     wrong = (got != want) & ((got == got) | (want == want))  # NaN equals NaN
     if want.dtype.kind not in "fc" or not wrong.any():
-        return f"differs in {wrong.sum()} of {want.size} elements" if wrong.any() else ""
+        return ("value", 1.0, f"differs in {wrong.sum()} of {want.size} elements") if wrong.any() else None
     want = want.astype(np.result_type(want, float))
     (own, nearby, absolute), scale = tolerance, typical(want)
     error = np.where(np.isfinite(got - want), abs(got - want), np.inf)
     wrong &= np.isinf(error) | (error > own * abs(want) + nearby * scale + absolute)
     if not wrong.any():
-        return ""
+        return None
     share = (error / np.fmax(np.nan_to_num(abs(want)), scale))[wrong].max()
     return (
-        f"differs in {wrong.sum()} of {want.size} elements, by up to {share:.2g} of their size "
-        f"(greatest absolute difference: {error[wrong].max():.2g})"
+        "value",
+        float(share),
+        (
+            f"differs in {wrong.sum()} of {want.size} elements, by up to {share:.2g} of their size "
+            f"(greatest absolute difference: {error[wrong].max():.2g})"
+        ),
     )

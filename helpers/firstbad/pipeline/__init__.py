@@ -1,40 +1,105 @@
-"""A diagnosis from start to end. This runs in a process of its own."""
+"""A diagnosis from start to end: verdict, culprits, repro and workaround. It runs in a worker."""
 
 import tempfile
+import time
+from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
+from functools import cache, partial
 
 from firstbad.backends.custom import with_the_models_settings
+from firstbad.backends.decode import Decode
+from firstbad.backends.eager import Eager
 from firstbad.diagnosis import Diagnosis
 from firstbad.diagnosis.files import private_words
 from firstbad.pipeline.request import Request
-from firstbad.search.trials import Lab
-from firstbad.workers import Tell, can_fork
+from firstbad.pipeline.verdict import Method
+from firstbad.records import BUG_SHOWED
+from firstbad.search.contracts import Backend, Model
+from firstbad.search.trials import Runner
+from firstbad.workers import Pool, runs_in_place, tell
+
+NO_REPRO = "No repro.py was written: the bug did not show without the model's own code."
+IN_PLACE = (
+    "The builds ran in one process, with no time limit and no guard against a crash, "
+    "since the model cannot be sent to a fresh one ({})."
+)
 
 
-def work_out(request: Request, tell: Tell, verdict_only: bool) -> Diagnosis:
-    """`tell` gets words on the progress, the words to keep out of shared files, and the diagnosis so far."""
-    tell("loading the model")
-    model = request.load()
-    compiled_with = getattr(model, "compiled_with", {})
-    backend, notes = with_the_models_settings(request.backend, compiled_with, request.backend_is_named)
-    backend.check()
-    lab = Lab(backend, tell)
-    if can_fork():
-        tempfile.tempdir = request.scratch
-    tell(private_words(model, backend))
+def work_out(request: Request) -> Diagnosis:
+    """On the way it tells its progress, the words to keep out of shared files, and the diagnosis so far."""
+    with Pool(request.scratch, request.imports, cannot_send=runs_in_place()) as pool:
+        pool.start(pool.size)
+        tell("loading the model")
+        model = request.load()
+        compiled_with = getattr(model, "compiled_with", {})
+        backend, notes = with_the_models_settings(request.backend, compiled_with, request.backend_is_named)
+        backend.check()
+        _use_the_scratch_folder(request.scratch, request.is_file)
+        pool.warm_up = partial(_warm_up, backend, request.scratch, request.is_file)
+        pool.check = getattr(model, "check_arrival", None)
+        tell(private_words(model, backend))
+        runner = Runner(backend, pool, 0, 0)
+        with _method_for(request)(request, model, runner) as method:
+            for found in _stages(method):
+                unsent = [IN_PLACE.format(pool.cannot_send)] if pool.cannot_send else []
+                all_notes = [*notes, *unsent, *found.notes]
+                found = replace(found, full_builds=runner.full_builds, builds=runner.builds, notes=all_notes)
+                tell(found)
+    return found
+
+
+def _stages(method: Method) -> Iterator[Diagnosis]:
+    """Yields the diagnosis each time that it has grown."""
+    request, runner, started = method.request, method.runner, time.monotonic()
     tell("running the reference")
-    if not request.causes:
-        model.check_reference()
-    elif refusal := request.causes.fails_in_eager(request, model):
-        return refusal
-    method = import_module(f"firstbad.pipeline.{lab.backend.method}")
-    with lab.settings:
-        for found in method.investigate(request, model, lab):
-            diagnosis = replace(
-                found, full_builds=lab.full_builds, builds=lab.builds, notes=[*notes, *found.notes]
-            )
-            tell(diagnosis)
-            if verdict_only:
-                break
-    return diagnosis
+    if refusal := method.check_reference():
+        yield refusal
+        return
+    limit = request.timeout or _default_limit(method.model, time.monotonic() - started)
+    runner.limit = runner.limit_of_a_part = limit
+    yield (found := method.judge())
+    if found.outcome not in BUG_SHOWED or request.verdict_only:
+        return
+    yield (found := method.locate(found))
+    if request.locate_only or method.is_settled:
+        return
+    remedy = cache(partial(method.remedy, found))  # sought while the repro runs in a process of its own
+    repro = method.repro(remedy)
+    yield replace(found, repro=repro)
+    found = remedy()
+    lacks = [NO_REPRO] if not repro and method.has_repros else []
+    yield replace(found, repro=repro, notes=[*found.notes, *lacks, *method.last_words(found)])
+
+
+def _default_limit(model: Model, reference_seconds: float) -> int:
+    """Seconds for one build. The reference's own time stands for the number of operations."""
+    return round(300 + 100 * reference_seconds + 2e-6 * model.weight_count() + 10 * len(model.expected()))
+
+
+def _method_for(request: Request) -> type[Method]:
+    """An .onnx file's never imports torch."""
+    from firstbad.pipeline.compiled import Compiled
+
+    if request.is_file:
+        return Compiled
+    from firstbad.pipeline.as_compiled import CompiledTorch
+    from firstbad.pipeline.decoding import CachedDecoding
+    from firstbad.pipeline.precision import NarrowDtype
+
+    methods: dict[type, type[Method]] = {Decode: CachedDecoding, Eager: NarrowDtype}
+    return methods.get(type(request.backend), CompiledTorch)
+
+
+def _use_the_scratch_folder(scratch: object, is_file: bool) -> None:
+    """So that nothing is left behind by a worker that is killed."""
+    if not is_file:
+        from firstbad.torch_compat import load_compilers
+
+        load_compilers()
+    if not runs_in_place():
+        tempfile.tempdir = str(scratch)
+
+
+def _warm_up(backend: Backend, scratch: object, is_file: bool) -> None:
+    _use_the_scratch_folder(scratch, is_file)
+    backend.warm_up()

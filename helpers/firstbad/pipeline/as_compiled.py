@@ -4,18 +4,21 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 
 from firstbad.backends.custom import CompiledParts
 from firstbad.checks import check_index_bounds
+from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.judge.expected import Expected, Leaves
-from firstbad.judge.outcomes import Trial
-from firstbad.records import BUG_SHOWED
+from firstbad.judge.expected import Leaves
+from firstbad.judge.outcomes import Verdict, shorten
+from firstbad.pipeline import causes
+from firstbad.pipeline.compiled import Compiled
+from firstbad.records import BUG_SHOWED, Culprit
 from firstbad.search.contracts import Backend
-from firstbad.search.trials import Lab, death, judge
+from firstbad.search.locate import Fault, guilty_modules, without_artefacts
 from firstbad.subjects.torch.model import Resized, TorchModel
 from firstbad.subjects.torch.problem import Call
 from firstbad.torch_compat import (
@@ -25,9 +28,10 @@ from firstbad.torch_compat import (
     recompile_limit,
     watching_dynamo,
 )
-from firstbad.workers import Died
+from firstbad.workers import Died, tell
 
 MOST_RECOMPILES = 4096
+RIGHT_SO_FAR = "The same ONNX is right on ONNX Runtime, which says nothing of the engine's numbers."
 NOTHING_COMPILED = (
     "torch.compile compiled nothing, so there is nothing to judge. "
     "Check TORCHDYNAMO_DISABLE, torch.compiler.disable and torch.compiler.set_stance."
@@ -38,66 +42,101 @@ AS_IT_IS = (
 )
 
 
-class Watched:
-    """The model, with a record of what Dynamo did in its last run."""
+class CompiledTorch(Compiled):
+    model: TorchModel
 
-    def __init__(self, model: TorchModel) -> None:
-        self.model, self.use = model, DynamoUse()
-        self.remarks: list[str] = []
+    def check_reference(self) -> Diagnosis | None:
+        add_another_size(self.model)
+        return super().check_reference()
 
-    def expected(self) -> list[Expected]:
-        return self.model.expected()
+    def first_build(self) -> tuple[Verdict, list[str]]:
+        verdict, runner = self._as_the_user_compiles(), self.runner
+        if verdict.outcome == "skipped" and (rest := runner.backend.without_the_engine()):
+            tell("judging the export by itself")
+            if (export := runner.trial(self.model, rest, full=True)).outcome == "wrong":
+                runner.backend = rest
+                return export, [f"This is the export's result on ONNX Runtime. {verdict.detail}"]
+            if export.outcome == "clean":
+                return verdict, [RIGHT_SO_FAR]
+        return verdict, []
 
-    def run(self, backend: Backend) -> Iterator[Leaves]:
-        counts = [0]
-        with watching_dynamo() as self.use:
-            for found in self.model.run(backend):
-                counts.append(self.use.graphs_run)
-                yield found
-        in_eager = [str(call) for call in range(1, len(counts)) if counts[call] == counts[call - 1]]
-        if in_eager and self.use.asked and "exporting" not in backend.traces_as:
-            self.remarks = [f"No compiled code ran in call {', '.join(in_eager)}."]
+    def _as_the_user_compiles(self) -> Verdict:
+        """Compiling the whole would swallow a compiled function that it calls, and its settings."""
+        model, runner = self.model, self.runner
+        if model.calls_compiled is not None and not (self.request.backend_is_named or model.compiled_with):
+            whole, runner.backend = runner.backend, CompiledParts({}, model.calls_compiled)
+            if (verdict := self._really_compiled()).outcome != "clean":
+                return replace(verdict, remarks=(*verdict.remarks, AS_IT_IS))
+            runner.backend = whole
+        return self._really_compiled()
 
-
-def judge_as_compiled(lab: Lab, model: Any, backend_is_named: bool) -> Trial:
-    # Compiling the whole would swallow a compiled function that it calls, and that function's settings.
-    if model.calls_compiled is not None and not (backend_is_named or model.compiled_with):
-        whole, lab.backend = lab.backend, CompiledParts({}, model.calls_compiled)
-        if (verdict := _judge(lab, model)).outcome != "clean":
-            return replace(verdict, remarks=(*verdict.remarks, AS_IT_IS))
-        lab.backend = whole
-    return _judge(lab, model)
-
-
-def _judge(lab: Lab, model: Any) -> Trial:
-    verdict, use = _build(lab, model)
-    if verdict.outcome == "clean" and use.hit_the_limit:
-        lab.say("building the model with no limit on recompiling")
-        lab.settings.enter_context(recompile_limit(MOST_RECOMPILES))
-        verdict, use = _build(lab, model)
+    def _really_compiled(self) -> Verdict:
+        """Code that Dynamo left in eager agrees with eager, which proves nothing."""
+        verdict, use = self._build()
         if verdict.outcome == "clean" and use.hit_the_limit:
-            raise SetupError(
-                f"{PAST_THE_LIMIT} Raise the `recompile_limit` of torch.compile, or give fewer calls."
-            )
-        lifted = f"{PAST_THE_LIMIT} The limit was lifted here, so that every call is compiled."
-        verdict = replace(verdict, remarks=(*verdict.remarks, lifted))
-    if verdict.outcome == "clean" and use.asked and not use.graphs_run:
-        raise SetupError(NOTHING_COMPILED)
-    if isinstance(lab.backend, CompiledParts) and verdict.outcome in BUG_SHOWED:
-        lab.backend = lab.backend.whole  # a piece of the model has none of those modules
-    return replace(verdict, remarks=(*verdict.remarks, *_of_sizes(model, verdict)))
+            tell("building the model with no limit on recompiling")
+            self.settings.enter_context(recompile_limit(MOST_RECOMPILES))
+            verdict, use = self._build()
+            if verdict.outcome == "clean" and use.hit_the_limit:
+                advice = "Raise the `recompile_limit` of torch.compile, or give fewer calls."
+                raise SetupError(f"{PAST_THE_LIMIT} {advice}")
+            lifted = f"{PAST_THE_LIMIT} The limit was lifted here, so that every call is compiled."
+            verdict = replace(verdict, remarks=(*verdict.remarks, lifted))
+        if verdict.outcome == "clean" and use.asked and not use.graphs_run:
+            raise SetupError(NOTHING_COMPILED)
+        if isinstance(self.runner.backend, CompiledParts) and verdict.outcome in BUG_SHOWED:
+            self.runner.backend = self.runner.backend.whole  # a piece of the model has none of those modules
+        return replace(verdict, remarks=(*verdict.remarks, *_of_sizes(self.model, verdict)))
+
+    def _build(self) -> tuple[Verdict, DynamoUse]:
+        result = self.runner.attempt(partial(_watching_dynamo, self.model, self.runner.backend))
+        return (Verdict.of_death(result), DynamoUse()) if isinstance(result, Died) else result
+
+    def outside_the_operations(self, found: Diagnosis) -> Diagnosis | None:
+        if whole := causes.outside_the_operations(self.runner, self.model, self.verdict, found):
+            return whole
+        super().outside_the_operations(found)
+        branch = causes.branch_on_a_size(self.runner, self.model, self.pieces.graph.nodes, self.verdict)
+        return replace(found, culprits=[branch], notes=[*found.notes, causes.NEXT_STEP]) if branch else None
+
+    def without_artefacts(self, faults: list[Fault]) -> list[Fault]:
+        return without_artefacts(self.runner, self.model, super().without_artefacts(faults), self.verdict)
+
+    def guilty_modules(self) -> list[Fault]:
+        return guilty_modules(self.runner, self.model, self.pieces.graph.nodes, self.verdict)
+
+    def sharpened(self, culprits: list[Culprit], notes: list[str]) -> list[Culprit]:
+        line = self.verdict.failure and causes.innermost_line(self.verdict.failure, self.pieces.graph.nodes)
+        if line and all(each.source != shorten(line[0]) for each in culprits):
+            notes.append(f"The model's innermost line in the traceback is {shorten(line[0])}: {line[1]}")
+        for at, kernel in enumerate(causes.lying_kernels(self.model, self.faults, self.verdict)):
+            if kernel:
+                culprits[at] = replace(kernel, outcome=culprits[at].outcome)
+                notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
+        return culprits
+
+    def last_words(self, found: Diagnosis) -> list[str]:
+        is_a_branch = not found.workaround and causes.OF_DATA.search(self.verdict.detail)
+        return [*super().last_words(found), *([causes.NEXT_STEP] if is_a_branch else [])]
 
 
-def _build(lab: Lab, model: TorchModel) -> tuple[Trial, DynamoUse]:
-    def work() -> tuple[Trial, DynamoUse]:
-        trial = judge(watched := Watched(model), lab.backend)
-        return replace(trial, remarks=(*model.remarks, *watched.remarks)), watched.use
+def _watching_dynamo(model: TorchModel, backend: Backend) -> tuple[Verdict, DynamoUse]:
+    use, counts = DynamoUse(), [0]
 
-    (result,) = lab.attempt([work], full=True)
-    return (death(result), DynamoUse()) if isinstance(result, Died) else result
+    def run() -> Iterator[Leaves]:
+        with watching_dynamo(use):
+            for found in model.run(backend):
+                counts.append(use.graphs_run)
+                yield found
+
+    verdict = Verdict.of(list(map(backend.yardstick, model.expected())), run())
+    in_eager = [str(call) for call in range(1, len(counts)) if counts[call] == counts[call - 1]]
+    if in_eager and use.asked and "exporting" not in backend.traits.traces_as:
+        model.remarks.append(f"No compiled code ran in call {', '.join(in_eager)}.")
+    return replace(verdict, remarks=tuple(model.remarks)), use
 
 
-def _of_sizes(model: TorchModel, verdict: Trial) -> list[str]:
+def _of_sizes(model: TorchModel, verdict: Verdict) -> list[str]:
     if not (resized := model.resized):
         return []
     if resized.call is None:

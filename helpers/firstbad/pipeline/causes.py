@@ -1,7 +1,6 @@
 """Failures of a torch model that lie outside its operations, each with its own proof."""
 
 import ast
-import copy
 import inspect
 import re
 import textwrap
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from firstbad.backends import snippets
 from firstbad.backends.custom import Custom
 from firstbad.checks import (
     check_fake_kernels,
@@ -25,19 +25,20 @@ from firstbad.checks import (
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 from firstbad.judge.leaves import children
-from firstbad.judge.outcomes import Failure, Trial, frames_in, shorten
-from firstbad.pipeline.remedy import pasted
+from firstbad.judge.outcomes import Failure, Verdict, frames_in, shorten
+from firstbad.pipeline.remedy import pasted, proven
 from firstbad.pipeline.request import Request
-from firstbad.records import BUG_SHOWED, Culprit, Workaround, imported_versions
-from firstbad.search.contracts import Node
+from firstbad.records import BUG_SHOWED, Culprit, imported_versions
+from firstbad.search.contracts import Backend, Node
 from firstbad.search.locate import Fault
-from firstbad.search.trials import Lab
+from firstbad.search.recipe import Recipe
+from firstbad.search.trials import Runner, Trial
 from firstbad.subjects.torch.model import TorchModel
 from firstbad.subjects.torch.problem import Call, TorchProblem
 from firstbad.subjects.torch.state import fresh, restoring, tensors_in
 from firstbad.subjects.torch.tape import nested_leaves
 from firstbad.torch_compat import forget_pytree_classes
-from firstbad.workers import Died, can_fork
+from firstbad.workers import Died, tell
 
 OF_META = re.compile(
     r"meta tensor|(device|on|and|got|from)\W+meta\b|\bmeta and\b|'Meta' backend", re.IGNORECASE
@@ -55,7 +56,7 @@ def fails_in_eager(request: Request, model: Any) -> Diagnosis | None:
     culprits = _empty_and_read(request, model)  # first, since torch often computes with one in silence
     if not culprits:
         problem = "has an index out of range"
-        culprits = [] if can_fork() else _out_of_range(model)  # a GPU's assert would spoil the process
+        culprits = _out_of_range(model) if torch.cuda.is_initialized() else []  # before its assert
     try:
         if not culprits:
             model.check_reference()
@@ -101,16 +102,19 @@ def _empty_and_read(request: Request, model: Any) -> list[Culprit]:
     return read
 
 
-def outside_the_operations(lab: Lab, model: Any, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
+def outside_the_operations(
+    runner: Runner, model: Any, verdict: Verdict, found: Diagnosis
+) -> Diagnosis | None:
     """The whole diagnosis, for a crash that no search of the operations would explain."""
-    if _fails_on_anything(lab, model, verdict):
-        advice = "The model is not to blame: check the backend's settings, and how it is installed."
-        summary = f"{lab.backend.title} fails even on x + 1, with {verdict.detail.rstrip('.')}. {advice}"
+    if _fails_on_anything(runner, model, verdict):
+        cure = "raise --timeout" if verdict.hung else "check the backend's settings, and how it is installed"
+        advice = f"The model is not to blame: {cure}."
+        summary = f"{runner.backend.title} fails even on x + 1, with {verdict.detail.rstrip('.')}. {advice}"
         return replace(found, outcome="error", summary=summary, rows=[])
-    if emptied := _emptied_by_the_backend(lab, model, verdict):
+    if emptied := _emptied_by_the_backend(runner, model, verdict):
         notes = [*found.notes, f"Here {emptied[0].detail}.", KEEP_IT_AS_A_BUFFER]
         return replace(found, culprits=emptied, notes=notes)
-    return refused_input(lab, model, verdict, found) or refused_output(lab, model, verdict, found)
+    return refused_input(runner, model, verdict, found) or refused_output(runner, model, verdict, found)
 
 
 class _AddOne(torch.nn.Module):
@@ -118,38 +122,39 @@ class _AddOne(torch.nn.Module):
         return x + 1
 
 
-def _fails_on_anything(lab: Lab, model: Any, verdict: Trial) -> bool:
+def _fails_on_anything(runner: Runner, model: Any, verdict: Verdict) -> bool:
     """A user's own callable may be made for their model alone, so it is not tried."""
-    if not verdict.failure or isinstance(lab.backend, Custom):
+    if not verdict.failure or isinstance(runner.backend, Custom):
         return False
     device = next((each.device for each in model.example().tensors().values()), None)
     calls = [Call((torch.ones(4, 4, device=device),))]
-    return lab.trial(lambda: TorchProblem(_AddOne().eval(), calls, stateless=model.stateless)).shows(verdict)
+    return runner.trial(TorchProblem(_AddOne().eval(), calls, stateless=model.stateless)).shows(verdict)
 
 
-def _emptied_by_the_backend(lab: Lab, model: Any, verdict: Trial) -> list[Culprit]:
+def _emptied_by_the_backend(runner: Runner, model: Any, verdict: Verdict) -> list[Culprit]:
     """The operation that trips over a meta tensor is innocent. The line that emptied it is not."""
     if not (verdict.failure and OF_META.search(verdict.failure.message)):
         return []
 
-    def work() -> list[Culprit]:
-        built = [model.model]
-        before = {culprit.module for _, culprit in empty_tensors(model.model)}
-        with restoring(model.model), torch.no_grad():
-            with suppress(Exception), watch_meta_tensors():
-                built = list(model.build(lab.backend))
-            for each in built:
-                found = [x for _, x in empty_tensors(each)] if isinstance(each, torch.nn.Module) else []
-                if new := [x for x in found if x.module not in before]:
-                    return [replace(x, outcome="crash", stage="preparing the model") for x in new]
-        return []
-
-    lab.say("looking for meta tensors")
-    (culprits,) = lab.attempt([work], full=True)
+    tell("looking for meta tensors")
+    culprits = runner.attempt(partial(_newly_empty, model, runner.backend))
     return [] if isinstance(culprits, Died) else culprits
 
 
-def lying_kernels(lab: Lab, model: Any, faults: Sequence[Fault], verdict: Trial) -> list[Culprit | None]:
+def _newly_empty(model: Any, backend: Backend) -> list[Culprit]:
+    built = [model.model]
+    before = {culprit.module for _, culprit in empty_tensors(model.model)}
+    with restoring(model.model), torch.no_grad():
+        with suppress(Exception), watch_meta_tensors():
+            built = list(model.build(backend))
+        for each in built:
+            found = [x for _, x in empty_tensors(each)] if isinstance(each, torch.nn.Module) else []
+            if new := [x for x in found if x.module not in before]:
+                return [replace(x, outcome="crash", stage="preparing the model") for x in new]
+    return []
+
+
+def lying_kernels(model: Any, faults: Sequence[Fault], verdict: Verdict) -> list[Culprit | None]:
     """For each fault, the operation in it whose fake kernel is wrong, if that can be its cause."""
     says_so = bool(verdict.failure and OF_FAKES.search(str(verdict.failure)))
 
@@ -164,7 +169,7 @@ def lying_kernels(lab: Lab, model: Any, faults: Sequence[Fault], verdict: Trial)
 
     found: list[Culprit] = []
     if any(map(suspects, faults)):
-        lab.say("checking the fake kernels")
+        tell("checking the fake kernels")
         found = check_fake_kernels(model.model, model.calls).culprits
     return [
         next(
@@ -178,46 +183,15 @@ def lying_kernels(lab: Lab, model: Any, faults: Sequence[Fault], verdict: Trial)
 
 OF_OUTPUTS = re.compile(r"output|return|pytree", re.IGNORECASE)
 DEEPEST = 8
-NO_CACHE = "model.config.use_cache = False"
-ONLY_TENSORS = """import torch
+NO_CACHE = Recipe("model", ["model.config.use_cache = False"], imports=())
+ONLY_TENSORS = Recipe(
+    "model",
+    ["model.register_forward_hook(lambda module, args, output: tensors_in(output))"],
+    helpers=[snippets.tensors_in],
+)
 
 
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if not isinstance(value, (dict, list, tuple)):
-        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
-        value = [*(getattr(value, name, None) for name in slots), *getattr(value, "__dict__", {}).values()]
-    parts = value.values() if isinstance(value, dict) else value
-    return [tensor for part in parts for tensor in tensors_in(part)]
-
-
-model.register_forward_hook(lambda module, args, output: tensors_in(output))"""
-
-
-REGISTER = """import torch
-
-
-def register(kind):
-    def with_keys(value):
-        return [(torch.utils._pytree.GetAttrKey(k), x) for k, x in vars(value).items()], list(vars(value))
-
-    def rebuild(values, names):
-        vars(value := object.__new__(kind)).update(zip(names, values))
-        return value
-
-    torch.utils._pytree.register_pytree_node(
-        kind,
-        lambda value: (list(vars(value).values()), list(vars(value))),
-        rebuild,
-        serialized_type_name=kind.__qualname__,
-        flatten_with_keys_fn=with_keys,
-    )
-
-"""
-
-
-def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
+def refused_input(runner: Runner, model: TorchModel, verdict: Verdict, found: Diagnosis) -> Diagnosis | None:
     """Only if the failure names the class, and goes away once that is registered."""
     if not (failure := verdict.failure):
         return None
@@ -231,13 +205,10 @@ def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis)
         f"{'torch.export.register_dataclass' if is_dataclass(x) else 'register'}(type({at}))"
         for x, at in places.items()
     ]
-    code = "\n".join(["import torch\n" if all(map(is_dataclass, places)) else REGISTER, *lines])
-    lab.say(f"building the model with {kind.__name__} registered")
-    mended = pasted(model, lab.backend, first=code)
-    try:
-        proof = lab.trial(lambda: model, mended, full=True)
-    finally:
-        forget_pytree_classes(places)  # with no fork, that build ran in the user's process
+    code = Recipe("model", lines, helpers=[] if all(map(is_dataclass, places)) else [snippets.register])
+    tell(f"building the model with {kind.__name__} registered")
+    mended = pasted(model, runner.backend, first=code)
+    proof = runner.verdict_of(partial(_registering, model, mended, list(places)))
     if _proves_nothing(proof, failure):
         return None
     detail = f"{places[kind]} is of the class {kind.__name__}, which the tracer cannot take apart"
@@ -246,8 +217,7 @@ def refused_input(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis)
     sentence = f"Register {', '.join(each.__name__ for each in places)} with torch."
     if proof.outcome in BUG_SHOWED:
         return _one_step_on(found, sentence, proof)
-    text = mended.recipe(model.is_dynamic)
-    return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
+    return replace(found, workaround=proven(mended, sentence, proof))
 
 
 def _unknown_in(value: Any, name: str, depth: int = 0) -> Iterator[tuple[type, str]]:
@@ -259,7 +229,7 @@ def _unknown_in(value: Any, name: str, depth: int = 0) -> Iterator[tuple[type, s
                 yield from _unknown_in(child, at + suffix, depth + 1)
 
 
-def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis) -> Diagnosis | None:
+def refused_output(runner: Runner, model: TorchModel, verdict: Verdict, found: Diagnosis) -> Diagnosis | None:
     """Only if the failure names the class, and goes away once the model stops returning it."""
     failure = verdict.failure
     if not (failure and OF_OUTPUTS.search(failure.message)):
@@ -269,9 +239,9 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
     if not refused:
         return None
     path, kind = refused[0]
-    lab.say(f"building the model without its {kind}")
+    tell(f"building the model without its {kind}")
     for sentence, code in _mends(model.model):
-        proof = lab.trial(partial(_mended, model, code), full=True)
+        proof = runner.verdict_of(partial(_mended, model, code, runner.backend))
         if _proves_nothing(proof, failure):
             continue
         detail = f"output{path} is of the class {kind}, which cannot be traced"
@@ -279,20 +249,19 @@ def refused_output(lab: Lab, model: TorchModel, verdict: Trial, found: Diagnosis
         found = replace(found, culprits=[culprit], notes=[*found.notes, f"Here {detail}."])
         if proof.outcome in BUG_SHOWED:
             return _one_step_on(found, sentence, proof)
-        mended = pasted(model, lab.backend, first=code)
-        proof = lab.trial(partial(_mended, model, code), mended, full=True)
+        mended = pasted(model, runner.backend, first=code)
+        proof = runner.verdict_of(partial(_mended, model, code, mended))
         if proof.outcome not in ("clean", "skipped"):
             return replace(found, notes=[*found.notes, f"{sentence} No code for that was proven."])
-        text = mended.recipe(model.is_dynamic)
-        return replace(found, workaround=Workaround(text, proof.outcome == "clean", sentence, proof.error))
+        return replace(found, workaround=proven(mended, sentence, proof))
     return None
 
 
-def _proves_nothing(proof: Trial, failure: Failure) -> bool:
+def _proves_nothing(proof: Verdict, failure: Failure) -> bool:
     return proof.outcome == "other" or bool(proof.failure and proof.failure.is_like(failure))
 
 
-def _one_step_on(found: Diagnosis, sentence: str, proof: Trial) -> Diagnosis:
+def _one_step_on(found: Diagnosis, sentence: str, proof: Verdict) -> Diagnosis:
     """For a mend that clears this failure, and uncovers another."""
     more = f"{sentence} Then diagnose again: a trial of that still failed ({proof.detail})."
     return replace(found, notes=[*found.notes, more])
@@ -306,16 +275,22 @@ def _objects_returned(model: TorchModel) -> list[tuple[str, str]]:
     return [(keystr(path), type(leaf).__name__) for path, leaf in found if not isinstance(leaf, plain)]
 
 
-def _mends(model: torch.nn.Module) -> Iterator[tuple[str, str]]:
+def _mends(model: torch.nn.Module) -> Iterator[tuple[str, Recipe]]:
     if getattr(getattr(model, "config", None), "use_cache", False):
         yield "Turn off use_cache.", NO_CACHE
     yield "Return the tensors alone, as a list.", ONLY_TENSORS
 
 
-def _mended(model: TorchModel, code: str) -> TorchModel:
-    module = model.model if can_fork() else copy.deepcopy(model.model)
-    exec(code, {"model": module})
-    return model.with_module(module)
+def _mended(model: TorchModel, mend: Recipe, backend: Backend) -> Verdict:
+    """The mend changes what the model returns, so the reference has it too."""
+    return Trial(model.with_module(mend.run(model.to_change())), backend).run()
+
+
+def _registering(model: TorchModel, backend: Backend, kinds: list[type]) -> Verdict:
+    try:
+        return Trial(model, backend).run()
+    finally:
+        forget_pytree_classes(kinds)  # a warm worker goes on to other trials
 
 
 def _return_line(model: Any) -> tuple[str | None, str]:
@@ -349,7 +324,7 @@ def innermost_line(failure: Failure, nodes: Sequence[Node]) -> tuple[str, str] |
     return (f"{own[-1][0]}:{own[-1][1]}", own[-1][2]) if own else None
 
 
-def branch_on_a_size(lab: Lab, model: Any, nodes: Sequence[Node], verdict: Trial) -> Culprit | None:
+def branch_on_a_size(runner: Runner, model: Any, nodes: Sequence[Node], verdict: Verdict) -> Culprit | None:
     """A line such as `if boxes.numel() == 0` runs no operation, so no search of those would find it."""
     failure = verdict.failure
     if not (failure and OF_DATA.search(str(failure)) and (line := innermost_line(failure, nodes))):
@@ -362,7 +337,7 @@ def branch_on_a_size(lab: Lab, model: Any, nodes: Sequence[Node], verdict: Trial
         for file, number, _ in reversed(frames_in(failure.trace))
     )
     modules = next(filter(None, owners), [""])
-    proven = (name for name in modules if len(modules) == 1 or lab.trial(model.part(name)).shows(verdict))
+    proven = (name for name in modules if len(modules) == 1 or runner.trial(model.part(name)).shows(verdict))
     if (module := next(proven, None)) is None:
         return None
     return Culprit(module, [], shorten(line[0]), line[1], "crash", verdict.detail, stage="tracing")

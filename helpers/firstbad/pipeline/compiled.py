@@ -2,140 +2,126 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from firstbad.diagnosis import Diagnosis
-from firstbad.judge.outcomes import CLEARLY_WRONG, Trial, shorten
-from firstbad.pipeline.causes import NEXT_STEP, OF_DATA, branch_on_a_size, innermost_line
-from firstbad.pipeline.remedy import pasted, stage_of, work_around
-from firstbad.pipeline.request import Request
-from firstbad.pipeline.verdict import row, untouched, verdict_of
-from firstbad.records import BUG_SHOWED, Culprit
-from firstbad.search.contracts import Model, Node, module_of
-from firstbad.search.locate import (
-    Fault,
-    Reading,
-    Search,
-    ending_at_choices,
-    guilty_modules,
-    observe,
-    regions,
-    without_artefacts,
-)
+from firstbad.judge.outcomes import CLEARLY_WRONG, Verdict, shorten
+from firstbad.pipeline.remedy import stage_of, work_around
+from firstbad.pipeline.verdict import Method, row
+from firstbad.records import BUG_SHOWED, Culprit, Repro
+from firstbad.search.contracts import Node, Problem, module_of
+from firstbad.search.locate import Fault, Reading, Search, ending_at_choices, observe, regions
 from firstbad.search.repro import write_repro
-from firstbad.search.trials import Bench, Lab
-from firstbad.workers import Died
+from firstbad.search.trials import Piece, Pieces, Trial
+from firstbad.workers import Died, tell
 
 MOST_OPS = 12
-LACKS = {
-    "repro": "No repro.py was written: the bug did not show without the model's own code.",
-    "workaround": "No workaround was found.",
-}
+LIMIT_WHILE_SEEKING_A_HANG = 60  # seconds for a part of the model, unless the user sets a limit
+ONLY_SLOW = "No part of the model hangs by itself, so it may only be slow. Raise --timeout."
+PATIENCE = 3  # times the limit. What finishes in that is slow, and does not hang
 
 
-def investigate(request: Request, model: Model, lab: Lab) -> Iterator[Diagnosis]:
-    """Yields the diagnosis each time that it has grown."""
-    lab.say("building the model")
-    notes: list[str] = []
-    if request.is_file:
-        verdict = untouched(lab, model)
-    else:
-        from firstbad.pipeline.as_compiled import judge_as_compiled
+class Compiled(Method):
+    """This much serves an .onnx file. `CompiledTorch` adds what only a model with modules has."""
 
-        verdict = judge_as_compiled(lab, model, request.backend_is_named)
-    if verdict.outcome == "skipped" and not request.is_file and (rest := lab.backend.without_the_engine()):
-        lab.say("judging the export by itself")
-        if (export := lab.trial(lambda: model, rest, full=True)).outcome == "wrong":
-            notes = [f"This is the export's result on ONNX Runtime. {verdict.detail}"]
-            lab.backend, verdict = rest, export
-        elif export.outcome == "clean":
-            notes = ["The same ONNX is right on ONNX Runtime, which says nothing of the engine's numbers."]
-    if verdict.comparison and verdict.comparison.close_call and _hides_a_fault(lab, model):
-        verdict = Trial("wrong", verdict.comparison.close_call)
-    if verdict.outcome == "wrong":
-        model.check_repeats()
-    subject = f"On {lab.backend.title}, the file" if request.reference else lab.backend.title
-    found = verdict_of(request, model, lab, verdict, subject)
-    yield (found := replace(found, notes=[*found.notes, *notes]))
-    if verdict.outcome not in BUG_SHOWED:
-        return
-    if request.causes and (whole := request.causes.outside_the_operations(lab, model, verdict, found)):
-        yield whole
-        return
-    yield from _explain(request, model, lab, verdict, found)
+    pieces: Pieces
+    faults: list[Fault]
 
+    def judge(self) -> Diagnosis:
+        tell("building the model")
+        self.verdict, notes = self.first_build()
+        comparison = self.verdict.comparison
+        if comparison and comparison.close_call and self._hides_a_fault():
+            self.verdict = Verdict("wrong", comparison.close_call)
+        if self.verdict.outcome == "wrong":
+            self.model.check_repeats()
+        title = self.runner.backend.title
+        found = self.in_words(f"On {title}, the file" if self.request.reference else title)
+        return replace(found, notes=[*found.notes, *notes])
 
-def _hides_a_fault(lab: Lab, model: Model) -> bool:
-    """A near tie can explain a large difference, and a fault may lie within it. Replay tells them apart."""
-    lab.say("telling a near tie from a fault")
-    bench = Bench(lab, model.graph(0, lab.backend))
-    groups = ending_at_choices(regions(bench.graph.nodes, bench.wiring), bench.wiring)
-    suspects = [
-        group
-        for group, reading in zip(groups, observe(bench, groups), strict=True)
-        if (reading.made or 0) > 1
-    ]
-    return bool(bench.first(suspects, lambda trial: trial.excess > CLEARLY_WRONG))
+    def first_build(self) -> tuple[Verdict, list[str]]:
+        return self.runner.trial(self.model, full=True), []
 
+    def _hides_a_fault(self) -> bool:
+        """A near tie can explain a large difference, and hide a fault in it. Replay tells them apart."""
+        tell("telling a near tie from a fault")
+        pieces = Pieces(self.runner, self.model.graph(0, self.runner.backend))
+        groups = ending_at_choices(regions(pieces.graph.nodes, pieces.wiring), pieces.wiring)
+        readings = zip(groups, observe(pieces, groups), strict=True)
+        suspects = [group for group, reading in readings if (reading.made or 0) > 1]
+        return bool(pieces.first(suspects, lambda trial: trial.excess > CLEARLY_WRONG))
 
-def _explain(
-    request: Request, model: Model, lab: Lab, verdict: Trial, found: Diagnosis
-) -> Iterator[Diagnosis]:
-    lab.say("recording the model's operations")
-    bench = Bench(lab, model.graph(verdict.call, lab.backend))
-    if not request.is_file and (branch := branch_on_a_size(lab, model, bench.graph.nodes, verdict)):
-        yield replace(found, culprits=[branch], notes=[*found.notes, NEXT_STEP])
-        return
-    search = Search(bench)
-    search.run(verdict)
-    real = without_artefacts(lab, model, search.faults, verdict)
-    faults = real or guilty_modules(lab, model, bench.graph.nodes, verdict)
-    faults = sorted(faults, key=lambda fault: fault.nodes[-1].index if fault.nodes else 0)
-    notes = list(found.notes)
-    if real and len(real) == len(search.faults) and search.unexplained:
-        rest = search.unexplained.detail
-        notes.append(f"The model still fails without these operations, and that was not located: {rest}")
-    culprits = list(map(_culprit, faults))
-    line = verdict.failure and innermost_line(verdict.failure, bench.graph.nodes)
-    if line and all(each.source != shorten(line[0]) for each in culprits):
-        notes.append(f"The model's innermost line in the traceback is {shorten(line[0])}: {line[1]}")
-    kernels = request.causes.lying_kernels(lab, model, faults, verdict) if request.causes else ()
-    for at, kernel in enumerate(kernels):
-        if kernel:
-            culprits[at] = replace(kernel, outcome=culprits[at].outcome)
-            notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
-    found = replace(
-        found,
-        culprits=_once_each(culprits),
-        rows=_rows(search, faults) or found.rows,
-        notes=list(dict.fromkeys(notes)),
-    )
-    yield found
-    if request.locate_only:
-        return
+    def locate(self, found: Diagnosis) -> Diagnosis:
+        if self.verdict.hung and not self.request.timeout:
+            self.runner.limit_of_a_part = LIMIT_WHILE_SEEKING_A_HANG
+        if whole := self.outside_the_operations(found):
+            self.is_settled = True
+            return whole
+        search = Search(self.pieces)
+        search.run(self.verdict)
+        real = self.without_artefacts(search.faults)
+        faults = real or self.guilty_modules()
+        self.faults = sorted(faults, key=lambda fault: fault.nodes[-1].index if fault.nodes else 0)
+        if self.verdict.hung and not self._really_hangs(self.faults[0]):
+            self.is_settled = True
+            summary = f"The build did not finish in {self.runner.limit:g} s. {ONLY_SLOW}"
+            return replace(found, outcome="error", summary=summary, rows=[])
+        notes = list(found.notes)
+        if real and len(real) == len(search.faults) and search.unexplained:
+            rest = search.unexplained.detail
+            notes.append(f"The model still fails without these operations, and that was not located: {rest}")
+        self.culprits = self.sharpened(list(map(_culprit, self.faults)), notes)
+        rows = _rows(search, self.faults) or found.rows
+        return replace(found, culprits=_once_each(self.culprits), rows=rows, notes=list(dict.fromkeys(notes)))
 
-    kinds = {tuple(node.op for node in fault.nodes): fault for fault in reversed(faults)}
-    stages = {kind: stage_of(bench, model, fault) for kind, fault in kinds.items()}
-    each = [stages[tuple(node.op for node in fault.nodes)] for fault in faults]
-    staged = [replace(x, stage=x.stage or stage) for x, stage in zip(culprits, each, strict=True)]
-    found = replace(found, culprits=_once_each(staged))
-    yield found
-    main = next((fault for fault in faults if fault.trial.outcome == verdict.outcome), faults[0])
-    results = lab.meanwhile(
-        lambda: write_repro(bench, main),
-        lambda: work_around(bench, model, faults, found.stage, partial(pasted, model)),
-    )
-    for (name, lack), result in zip(LACKS.items(), results, strict=True):
-        if isinstance(result, Died):
-            found = replace(found, notes=[*found.notes, f"The search for a {name} died ({result.cause})."])
-        else:
-            found = replace(found, **{name: result}, notes=[*found.notes, *[lack] * (not result)])
-    if not found.workaround and OF_DATA.search(verdict.detail):
-        found = replace(found, notes=[*found.notes, NEXT_STEP])
-    yield found
+    def outside_the_operations(self, found: Diagnosis) -> Diagnosis | None:
+        """The whole diagnosis, if no search of the operations would explain the failure."""
+        tell("recording the model's operations")
+        self.pieces = Pieces(self.runner, self.model.graph(self.verdict.call, self.runner.backend))
+        return None
+
+    def without_artefacts(self, faults: list[Fault]) -> list[Fault]:
+        """A backend may refuse a piece for its form alone, with a crash that the model itself never has."""
+        return [each for each in faults if not (self.verdict.ran_through and each.trial.outcome == "crash")]
+
+    def guilty_modules(self) -> list[Fault]:
+        nodes = self.pieces.graph.nodes
+        return [Fault(nodes, self.verdict, nodes, minimal=len(nodes) == 1, module="")]
+
+    def sharpened(self, culprits: list[Culprit], notes: list[str]) -> list[Culprit]:
+        return culprits
+
+    def subject_of(self, fault: Fault) -> Problem | Piece:
+        """The least that shows it."""
+        if fault.module is None and self.pieces.trial(fault.nodes).shows(fault.trial):
+            return self.pieces.of(fault.nodes)
+        return self.model.part(fault.module) if fault.module else self.model
+
+    def _really_hangs(self, fault: Fault) -> bool:
+        """Shrinking a build that is only slow ends at a part that takes just over the limit."""
+        tell("giving the culprit more time")
+        subject, runner = self.subject_of(fault), self.runner
+        limit = runner.limit if subject is self.model else runner.limit_of_a_part
+        (result,) = runner.pool.run([Trial(subject, runner.backend).run], PATIENCE * limit)
+        return isinstance(result, Died) or result.outcome in BUG_SHOWED
+
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        alike = [fault for fault in self.faults if fault.trial.outcome == self.verdict.outcome]
+        return write_repro(self.pieces, (alike or self.faults)[0], meanwhile)
+
+    def remedy(self, found: Diagnosis) -> Diagnosis:
+        kinds = {fault.ops: fault for fault in reversed(self.faults)}
+        stages = {
+            ops: stage_of(self.runner, subject := self.subject_of(fault), fault.trial, subject is self.model)
+            for ops, fault in kinds.items()
+        }
+        pairs = zip(self.culprits, self.faults, strict=True)
+        found = replace(
+            found, culprits=_once_each([replace(x, stage=x.stage or stages[y.ops]) for x, y in pairs])
+        )
+        return replace(found, workaround=work_around(self.pieces, self.model, self.faults, found.stage))
 
 
 def _once_each(culprits: Sequence[Culprit]) -> list[Culprit]:

@@ -3,7 +3,7 @@
 import inspect
 import pprint
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -13,13 +13,11 @@ import torch
 from firstbad.backends.decode import CACHES, Decode
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.judge.outcomes import Trial
-from firstbad.pipeline.request import Request
-from firstbad.pipeline.verdict import verdict_of
+from firstbad.judge.outcomes import Verdict
+from firstbad.pipeline.verdict import Method
 from firstbad.records import Repro, Workaround
 from firstbad.search.repro import confirm, fill
 from firstbad.search.stand_ins import is_plain
-from firstbad.search.trials import Lab, death
 from firstbad.subjects.decoding.first_bad import Decoding, Result
 from firstbad.subjects.decoding.loops import (
     Generate,
@@ -31,7 +29,7 @@ from firstbad.subjects.decoding.loops import (
 )
 from firstbad.subjects.torch.model import TorchModel
 from firstbad.subjects.torch.problem import Call
-from firstbad.workers import Died
+from firstbad.workers import Died, tell
 
 MOVED = "A row ended in padding, so the padding was moved to the left. Decode with padding_side='left'."
 
@@ -44,43 +42,62 @@ class _Pasted(Generate):
         return f"{super().setting(model)}\ncompiled = model.generate"
 
 
-def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagnosis]:
-    backend, module = lab.backend, model.model
-    assert isinstance(backend, Decode)
-    given = list({id(each): each for each in model.calls}.values())
-    calls = given if backend.loop else [padded_on_the_left(module, each) for each in given]
-    is_ours = str(request.model).startswith("hf:") and not (request.inputs or request.args or request.kwargs)
-    notes = [MOVED] * any(a is not b and not is_ours for a, b in zip(calls, given, strict=True))
-    tried: list[tuple[Loop, Call, Result]] = []
-    for call, loop in product(calls, _loops(backend, module)):
-        if (result := _attempt(lab, loop, module, call)).trial.outcome == "other":
-            notes.append(f"The model cannot decode {_how(loop)}: {result.trial.detail}")
-            continue
-        tried.append((loop, call, result))
-        if result.trial.outcome != "clean":
-            model.check_repeats()
-            del tried[:-1]
-            break
-    if not tried:
-        raise SetupError(notes[-1])
-    loop, call, result = tried[-1]
-    subject = f"Decoding {' and '.join(dict.fromkeys(_how(each) for each, *_ in tried))}"
-    found = verdict_of(request, model, lab, replace(result.trial, call=0), subject)
-    culprits = [result.culprit] if result.culprit else []
-    covered = found.notes[-1:] if found.outcome == "clean" else []  # the rest is about a plain forward pass
-    found = replace(
-        found, culprits=culprits, rows=result.rows, notes=[*notes, *filter(None, [result.note]), *covered]
-    )
-    yield found
-    if found.outcome == "clean" or request.locate_only or not can_generate(module):
-        return
-    if isinstance(loop, Generate) and result.culprit:
-        lab.say("writing the repro")
-        found = replace(
-            found, repro=write_repro(module, loop, call, result.trial, result.culprit.module or "")
+class CachedDecoding(Method):
+    model: TorchModel
+    has_repros = False  # only a model of transformers has one
+
+    def judge(self) -> Diagnosis:
+        """The trial that judges a loop also locates its fault."""
+        request, backend, module = self.request, self.runner.backend, self.model.model
+        assert isinstance(backend, Decode)
+        given = list({id(each): each for each in self.model.calls}.values())
+        calls = given if backend.loop else [padded_on_the_left(module, each) for each in given]
+        is_ours = str(request.model).startswith("hf:") and not (
+            request.inputs or request.args or request.kwargs
         )
-        yield found
-    yield _with_a_workaround(found, lab, module, loop, padded_on_the_left(module, call))
+        notes = [MOVED] * any(a is not b and not is_ours for a, b in zip(calls, given, strict=True))
+        tried: list[tuple[Loop, Call, Result]] = []
+        for call, loop in product(calls, _loops(backend, module)):
+            if (result := self._attempt(loop, call)).trial.outcome == "other":
+                notes.append(f"The model cannot decode {_how(loop)}: {result.trial.detail}")
+                continue
+            tried.append((loop, call, result))
+            if result.trial.outcome != "clean":
+                self.model.check_repeats()
+                del tried[:-1]
+                break
+        if not tried:
+            raise SetupError(notes[-1])
+        self.loop, self.call, self.result = _, _, result = tried[-1]
+        self.verdict, self.is_settled = replace(result.trial, call=0), not can_generate(module)
+        found = self.in_words(f"Decoding {' and '.join(dict.fromkeys(_how(each) for each, *_ in tried))}")
+        covered = (
+            found.notes[-1:] if found.outcome == "clean" else []
+        )  # the rest is about a plain forward pass
+        notes += [*filter(None, [result.note]), *covered]
+        return replace(found, culprits=list(filter(None, [result.culprit])), rows=result.rows, notes=notes)
+
+    def _attempt(self, loop: Loop, call: Call) -> Result:
+        tell(f"decoding {_how(loop)}")
+        result = self.runner.attempt(Decoding(loop, self.model.model, call).result)
+        return Result(Verdict.of_death(result), []) if isinstance(result, Died) else result
+
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        if not (isinstance(self.loop, Generate) and (culprit := self.result.culprit)):
+            return None
+        tell("writing the repro")
+        return write_repro(self.model.model, self.loop, self.call, self.result.trial, culprit.module or "")
+
+    def remedy(self, found: Diagnosis) -> Diagnosis:
+        module, call = self.model.model, padded_on_the_left(self.model.model, self.call)
+        steps = getattr(self.loop, "steps", None) or 1 + max((each["step"] for each in found.rows), default=0)
+        for other in (_Pasted(x, steps) for x in (*CACHES, None) if Generate(x, steps) != self.loop):
+            if (proof := self._attempt(other, call).trial).outcome == "clean":
+                sentence = f"Use generate {_how(other)}."
+                return replace(
+                    found, workaround=Workaround(other.setting(module), True, sentence, proof.error)
+                )
+        return found
 
 
 def _loops(backend: Decode, model: torch.nn.Module) -> list[Loop]:
@@ -91,29 +108,6 @@ def _loops(backend: Decode, model: torch.nn.Module) -> list[Loop]:
     if backend.cache == "static":
         raise SetupError("Only a model with `generate` can be given a static cache. Leave out --cache.")
     return [HandOnTheCache(backend.steps)]
-
-
-def _attempt(lab: Lab, loop: Loop, model: torch.nn.Module, call: Call) -> Result:
-    lab.say(f"decoding {_how(loop)}")
-    (result,) = lab.attempt([Decoding(loop, model, call).result], full=True)
-    return Result(death(result), []) if isinstance(result, Died) else result
-
-
-def _with_a_workaround(
-    found: Diagnosis, lab: Lab, model: torch.nn.Module, loop: Loop, call: Call
-) -> Diagnosis:
-    steps = getattr(loop, "steps", None) or 1 + max((each["step"] for each in found.rows), default=0)
-    for cache in (*CACHES, None):
-        other = _Pasted(cache, steps)
-        if (
-            Generate(cache, steps) != loop
-            and (proof := _attempt(lab, other, model, call).trial).outcome == "clean"
-        ):
-            text = other.setting(model)
-            return replace(
-                found, workaround=Workaround(text, True, f"Use generate {_how(other)}.", proof.error)
-            )
-    return replace(found, notes=[*found.notes, "No workaround was found."])
 
 
 def _how(loop: Loop) -> str:
@@ -132,7 +126,7 @@ MOST_PARAMETERS = 2e9
 TOLERANCE = (2e-4, 2e-4, 0)  # the script runs in float32 on a CPU
 
 
-def write_repro(model: Any, loop: Generate, call: Call, trial: Trial, guilty: str) -> Repro | None:
+def write_repro(model: Any, loop: Generate, call: Call, trial: Verdict, guilty: str) -> Repro | None:
     inputs = by_keyword(model, call)
     if not type(model).__module__.startswith("transformers.models.") or model.config.is_encoder_decoder:
         return None

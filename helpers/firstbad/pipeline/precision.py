@@ -1,24 +1,23 @@
 """`--backend eager`: where a narrow dtype loses the answer, and the fewest modules to keep in float32."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
 from firstbad.backends.eager import Eager
 from firstbad.checks import culprit_at
 from firstbad.diagnosis import Diagnosis
-from firstbad.judge.outcomes import Trial
-from firstbad.pipeline.remedy import pasted
-from firstbad.pipeline.request import Request
-from firstbad.pipeline.verdict import row, untouched, verdict_of
-from firstbad.records import BUG_SHOWED, Culprit, Repro, Workaround
+from firstbad.judge.outcomes import Verdict
+from firstbad.pipeline.remedy import pasted, proven
+from firstbad.pipeline.verdict import Method, row
+from firstbad.records import BUG_SHOWED, Culprit, Repro
 from firstbad.search.locate import Fault, Reading, shrink
 from firstbad.search.repro import write_repro
-from firstbad.search.trials import Bench, Lab, death
+from firstbad.search.trials import Pieces
 from firstbad.subjects.torch.model import TorchModel
-from firstbad.subjects.torch.narrowing import Follower, Operation, Trace, record_original
-from firstbad.workers import Died
+from firstbad.subjects.torch.narrowing import Operation, Original, Trace, follow, record_original
+from firstbad.workers import Died, tell
 
 STYLES = [{}, {"results_stay_wide": True}]
 LAST_STYLES = [{"results_stay_wide": True, "inputs_stay_wide": True}]
@@ -27,68 +26,74 @@ Follow = Callable[[Eager], Trace]
 Mends = Callable[[Eager], bool]
 
 
-def investigate(request: Request, model: TorchModel, lab: Lab) -> Iterator[Diagnosis]:
-    backend = lab.backend
-    assert isinstance(backend, Eager)
-    title = f"In {backend.dtype}, the model"
-    lab.say(f"running the model in {backend.dtype}")
-    if (verdict := untouched(lab, model)).outcome not in BUG_SHOWED:
-        yield verdict_of(request, model, lab, verdict, title)
-        return
-    model.check_repeats()
-    lab.say("following it beside the original")
-    original = record_original(model)
+class NarrowDtype(Method):
+    model: TorchModel
+    has_repros = False  # a loss that builds up has no one operation to show
 
-    @cache
-    def follow(variant: Eager) -> Trace:
-        (trace,) = lab.attempt([lambda: Follower(original, variant.dtype).follow(model, variant)], full=True)
-        return Trace(death(trace)) if isinstance(trace, Died) else trace
+    def judge(self) -> Diagnosis:
+        assert isinstance(self.runner.backend, Eager)
+        self.backend = backend = self.runner.backend
+        title = f"In {backend.dtype}, the model"
+        tell(f"running the model in {backend.dtype}")
+        self.verdict = verdict = self.runner.trial(self.model, full=True)
+        if verdict.outcome not in BUG_SHOWED:
+            return self.in_words(title)
+        self.model.check_repeats()
+        tell("following it beside the original")
+        self.follow = cache(partial(self._follow, record_original(self.model)))
+        if excuse := _excuse(self.follow(backend), backend):
+            self.verdict = replace(verdict, outcome="clean")
+            summary = f"{title} agrees with the original, but for {excuse}: {verdict.detail}."
+            return replace(self.in_words(title), summary=summary, rows=[])
+        return self.in_words(title)
 
-    trace = follow(backend)
-    if excuse := _excuse(trace, backend):
-        found = verdict_of(request, model, lab, replace(verdict, outcome="clean"), title)
-        summary = f"{title} agrees with the original, but for {excuse}: {verdict.detail}."
-        yield replace(found, summary=summary, rows=[])
-        return
-    found = verdict_of(request, model, lab, verdict, title)
-    found = replace(found, culprits=[_culprit(trace, verdict)], rows=_rows(trace, verdict) or found.rows)
-    if trace.culprit and trace.suspects and (first := trace.suspects[0]).index < trace.culprit.index:
-        place = first.place.module or "the model"
-        found.notes.append(f"Earlier errors, such as that of {first.op} in {place}, die away and do no harm.")
-    yield found
-    if request.locate_only:
-        return
-    if trace.culprit:
-        found = replace(found, repro=_repro(Bench(lab, model.graph(verdict.call, backend)), trace.culprit))
-        yield found
+    def _follow(self, original: Original, variant: Eager) -> Trace:
+        trace = self.runner.attempt(partial(follow, original, self.model, variant))
+        return Trace(Verdict.of_death(trace)) if isinstance(trace, Died) else trace
 
-    lab.say("measuring each element's noise")
-    for expected in model.expected():  # here, or the fork of each trial below would do it again
-        deque(expected.spread(next(iter(expected.eager)), backend.dtype), maxlen=0)
+    def locate(self, found: Diagnosis) -> Diagnosis:
+        trace, notes = self.follow(self.backend), list(found.notes)
+        if trace.culprit and trace.suspects and (first := trace.suspects[0]).index < trace.culprit.index:
+            place = first.place.module or "the model"
+            notes.append(f"Earlier errors, such as that of {first.op} in {place}, die away and do no harm.")
+        rows = _rows(trace, self.verdict) or found.rows
+        return replace(found, culprits=[_culprit(trace, self.verdict)], rows=rows, notes=notes)
 
-    def mends(variant: Eager) -> bool:
-        lab.say("choosing the modules to keep in float32")
-        return follow(variant).trial.outcome == "clean"
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        if not (guilty := self.follow(self.backend).culprit):
+            return None
+        return _repro(Pieces(self.runner, self.model.graph(self.verdict.call, self.backend)), guilty)
 
-    variants = (
-        search(replace(backend, **style))  # type: ignore[arg-type]
-        for styles in (STYLES, LAST_STYLES)
-        for search in (partial(_by_following, follow, mends), partial(_from_the_top, model, mends))
-        for style in styles
-    )
-    for mended in filter(None, variants):
-        code = pasted(model, mended)
-        proof = lab.trial(lambda: model, code, full=True)
-        # The proof is held to the same rule as the verdict, which lets a near tie fall either way.
-        if proof.outcome == "wrong" and follow(mended).near_ties:
-            proof = follow(mended).trial
-        if proof.outcome == "clean":
-            yield replace(
-                found, workaround=Workaround(code.recipe(False), True, _sentence(mended), proof.error)
-            )
-            return
-    advice = "No set of modules mends it. Compute the guilty lines in float32."
-    yield replace(found, notes=[*found.notes, advice])
+    def remedy(self, found: Diagnosis) -> Diagnosis:
+        model, follow = self.model, self.follow
+        tell("measuring each element's noise")
+        for expected in model.expected():  # here, or each trial below would do it again
+            deque(expected.spread(next(iter(expected.eager)), self.backend.dtype), maxlen=0)
+
+        def mends(variant: Eager) -> bool:
+            tell("choosing the modules to keep in float32")
+            return follow(variant).trial.outcome == "clean"
+
+        variants = (
+            search(replace(self.backend, **style))  # type: ignore[arg-type]
+            for styles in (STYLES, LAST_STYLES)
+            for search in (partial(_by_following, follow, mends), partial(_from_the_top, model, mends))
+            for style in styles
+        )
+        for mended in filter(None, variants):
+            code = pasted(model, mended)
+            proof = self.runner.trial(model, code, full=True)
+            # The proof is held to the same rule as the verdict, which lets a near tie fall either way.
+            if proof.outcome == "wrong" and follow(mended).near_ties:
+                proof = follow(mended).trial
+            if proof.outcome == "clean":
+                return replace(found, workaround=proven(code, _sentence(mended), proof))
+        return found
+
+    def last_words(self, found: Diagnosis) -> list[str]:
+        return (
+            [] if found.workaround else ["No set of modules mends it. Compute the guilty lines in float32."]
+        )
 
 
 def _excuse(trace: Trace, backend: Eager) -> str:
@@ -100,13 +105,13 @@ def _excuse(trace: Trace, backend: Eager) -> str:
     return ""
 
 
-def _culprit(trace: Trace, verdict: Trial) -> Culprit:
+def _culprit(trace: Trace, verdict: Verdict) -> Culprit:
     if not (guilty := trace.culprit):
         return Culprit("", [], None, outcome=verdict.outcome, detail=verdict.detail, minimal=False)
     return culprit_at(guilty.place, [guilty.op], guilty.detail, verdict.outcome)
 
 
-def _rows(trace: Trace, verdict: Trial) -> list[dict[str, object]]:
+def _rows(trace: Trace, verdict: Verdict) -> list[dict[str, object]]:
     def reading(each: Operation) -> Reading:
         # What an operation was given does not count as its own.
         is_own = each.made is not None and (each == trace.culprit or each.inherited <= 1)
@@ -124,18 +129,18 @@ def _rows(trace: Trace, verdict: Trial) -> list[dict[str, object]]:
     ]
 
 
-def _repro(bench: Bench, guilty: Operation) -> Repro | None:
+def _repro(pieces: Pieces, guilty: Operation) -> Repro | None:
     """The guilty line alone if seeded values show the loss there, and otherwise the modules around it."""
-    nodes, scope = bench.graph.nodes, guilty.place.scope
+    nodes, scope = pieces.graph.nodes, guilty.place.scope
     line = [node for node in nodes if (node.scope, node.source) == (scope, guilty.place.source)]
     around = [[node for node in nodes if module in node.scope] for module in reversed(scope[-3:])]
     fallback = None
     for group in dict.fromkeys(map(tuple, filter(None, [line, *around]))):
-        if (trial := bench.trial(group)).outcome in ("wrong", "crash"):
+        if (trial := pieces.trial(group)).outcome in ("wrong", "crash"):
             # Shrunk to the one operation, a cancellation would need the user's own values.
-            small = shrink(bench, group, [node for node in line if node.op == guilty.op and node in group])
+            small = shrink(pieces, group, [node for node in line if node.op == guilty.op and node in group])
             for shown in dict.fromkeys(map(tuple, [small, group[: group.index(small[-1]) + 1]])):
-                repro = write_repro(bench, Fault(list(shown), trial, list(shown)))
+                repro = write_repro(pieces, Fault(list(shown), trial, list(shown)))
                 if repro and repro.confirmed and not repro.values_file:
                     return repro
                 fallback = fallback if fallback and fallback.confirmed else repro

@@ -1,11 +1,8 @@
 """What was asked of `diagnose`, and the model that it comes to."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from firstbad.errors import CALLS, SetupError, not_installed
@@ -14,7 +11,7 @@ from firstbad.models import existing, is_onnx, is_pretrained
 from firstbad.models.inputs import beside, read_inputs
 from firstbad.models.load import as_calls, as_module, load_torch
 from firstbad.search.contracts import Backend, Model
-from firstbad.workers import can_fork
+from firstbad.workers import runs_in_place
 
 
 @dataclass(frozen=True)
@@ -26,9 +23,11 @@ class Request:
     dtype: str | None
     reference: str | Path | None
     inputs: str | Path | None
-    locate_only: bool
-    scratch: str  # removed by the caller, whatever becomes of the processes that write there
+    scratch: Path  # removed by the caller, whatever becomes of the processes that write there
     backend_is_named: bool = True  # false if it is the default
+    locate_only: bool = False
+    verdict_only: bool = False
+    timeout: float | None = None
 
     @property
     def is_named(self) -> bool:
@@ -40,9 +39,10 @@ class Request:
         return is_onnx(self.model)
 
     @property
-    def causes(self) -> ModuleType | None:
-        """The checks that only a torch model has."""
-        return None if self.is_file else import_module("firstbad.pipeline.causes")
+    def imports(self) -> list[str]:
+        """What every trial needs."""
+        own = ["firstbad.subjects.onnx.onnx_model"] if self.is_file else ["torch._inductor.codecache"]
+        return [*own, *self.backend.needs()]
 
     @property
     def label(self) -> str:
@@ -80,14 +80,13 @@ class Request:
 
     def _load_torch(self) -> Model:
         import torch
-        import torch._dynamo  # every trial needs it, so import it once
-        import torch._inductor.codecache  # now, or it keeps its compiled headers in the scratch folder
 
-        from firstbad.pipeline.as_compiled import add_another_size
         from firstbad.subjects.torch.model import TorchModel, Uncompiled, mark_varying
         from firstbad.subjects.torch.problem import cast
+        from firstbad.subjects.torch.state import private_copy
+        from firstbad.torch_compat import load_compilers
 
-        torch._inductor.codecache.cache_dir()  # and its kernels too
+        load_compilers()
         if self.reference:
             raise SetupError(
                 "A torch model is judged against itself in eager. --reference is for .onnx files."
@@ -99,16 +98,14 @@ class Request:
             inputs = self.args
         plain = Uncompiled(model)
         module, calls = as_module(plain.model), mark_varying(as_calls(inputs, self.kwargs))
-        if self.dtype and not self.backend.sets_dtype:
+        if self.dtype and not self.backend.traits.sets_dtype:
             module, calls = cast(
-                module if can_fork() else copy.deepcopy(module), calls, getattr(torch, self.dtype)
+                private_copy(module) if runs_in_place() else module, calls, getattr(torch, self.dtype)
             )
         if self.backend.name == "decode":
             from firstbad.subjects.decoding.loops import with_a_start_token
 
             calls = [with_a_start_token(module, call) for call in calls]
-        loaded = TorchModel(module, calls, stateless=self.backend.stateless)
+        loaded = TorchModel(module, calls, stateless=self.backend.traits.stateless)
         loaded.compiled_with, loaded.uncompiling = plain.settings, plain.code
-        if self.backend.method == "compiled":
-            add_another_size(loaded)
         return loaded

@@ -1,23 +1,22 @@
 """The first build of a diagnosis, and the words for its outcome and for what it covers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
 
 import numpy as np
 
 from firstbad.backends.custom import in_words
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.judge.expected import AFTER_THE_CALL, Leaves
-from firstbad.judge.leaves import as_array, dtype_name, is_array, parts
-from firstbad.judge.outcomes import Trial, shorten
+from firstbad.judge.expected import Leaves
+from firstbad.judge.leaves import SideEffect, as_array, dtype_name, is_array, parts
+from firstbad.judge.outcomes import Verdict, shorten
 from firstbad.pipeline.request import Request
-from firstbad.records import imported_versions
+from firstbad.records import Repro, imported_versions
 from firstbad.search.contracts import Backend, Model
 from firstbad.search.locate import Reading
-from firstbad.search.trials import Lab, death, judge
-from firstbad.workers import Died
+from firstbad.search.trials import Runner
 
 SAYS = {
     "clean": "agrees with the reference",
@@ -28,25 +27,62 @@ SAYS = {
 }
 
 
-def untouched(lab: Lab, model: Model) -> Trial:
-    def work() -> Trial:
-        return replace(judge(model, lab.backend), remarks=tuple(model.remarks))
+class Method:
+    """How one kind of question is answered, stage by stage. The pipeline calls these in their order."""
 
-    (result,) = lab.attempt([work], full=True)
-    return death(result) if isinstance(result, Died) else result
+    has_repros = True
+
+    def __init__(self, request: Request, model: Any, runner: Runner) -> None:
+        self.request, self.model, self.runner = request, model, runner
+        self.verdict = Verdict("other")
+        self.is_settled = False  # `locate` has said all that there is to say
+        self.settings = ExitStack()  # hold for every build from then on
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.settings.close()
+
+    def check_reference(self) -> Diagnosis | None:
+        """A diagnosis if the model fails by itself, and a check finds where. Any other fault is raised."""
+        if self.request.is_file:
+            return self.model.check_reference()
+        from firstbad.pipeline.causes import fails_in_eager
+
+        return fails_in_eager(self.request, self.model)
+
+    def judge(self) -> Diagnosis:
+        raise NotImplementedError
+
+    def locate(self, found: Diagnosis) -> Diagnosis:
+        return found
+
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        raise NotImplementedError
+
+    def remedy(self, found: Diagnosis) -> Diagnosis:
+        raise NotImplementedError
+
+    def last_words(self, found: Diagnosis) -> list[str]:
+        return [] if found.workaround else ["No workaround was found."]
+
+    def in_words(self, subject: str) -> Diagnosis:
+        return verdict_of(self.request, self.model, self.runner.backend, self.verdict, subject)
 
 
-def verdict_of(request: Request, model: Model, lab: Lab, verdict: Trial, subject: str) -> Diagnosis:
+def verdict_of(request: Request, model: Model, backend: Backend, verdict: Verdict, subject: str) -> Diagnosis:
     which = f" on call {verdict.call + 1}" if verdict.call and verdict.outcome != "clean" else ""
     whole = Reading(verdict.excess if verdict.comparison else None)
-    covered = [coverage(request, model, lab.backend, verdict)] if verdict.outcome == "clean" else []
+    covered = [coverage(request, model, backend, verdict)] if verdict.outcome == "clean" else []
+    says = "hangs" if verdict.hung else SAYS[verdict.outcome]
     was_judged = verdict.outcome not in ("skipped", "other")
     return Diagnosis(
         verdict.outcome,
-        f"{subject} {SAYS[verdict.outcome]}{which}: {verdict.detail.rstrip('.!')}.",
+        f"{subject} {says}{which}: {verdict.detail.rstrip('.!')}.",
         model=request.label,
-        backend=lab.backend.name,
-        settings=_settings(request, lab.backend),
+        backend=backend.name,
+        settings=_settings(request, backend),
         detail=verdict.detail,
         error=verdict.error,
         rounding=verdict.comparison.rounding if verdict.comparison else None,
@@ -75,22 +111,22 @@ def row(module: str | None, op: str, source: str | None, reading: Reading, outco
 MOST_LISTED = 6
 
 
-def coverage(request: Request, model: Any, backend: Backend, verdict: Trial) -> str:
+def coverage(request: Request, model: Any, backend: Backend, verdict: Verdict) -> str:
     inputs = model.feeds if request.is_file else [call.tensors() for call in model.calls]
-    if backend.method == "decoding":
+    if backend.name == "decode":
         scope = f"decoding from {_counted(len({id(call) for call in model.calls}), 'prompt')}"
     else:
         scope = _counted(len(inputs), "call")
     shapes = _listed(list(dict.fromkeys(map(_shapes, inputs))), "; ")
     settings = dict(getattr(backend, "options", {}))
-    if backend.method == "decoding" and not getattr(backend, "loop", None):
+    if backend.name == "decode" and not getattr(backend, "loop", None):
         settings["steps"] = getattr(backend, "steps", None)
     dtypes = request.dtype or " and ".join(_dtypes(model, inputs)) or "whole numbers"
     covered = f"This covers {scope} ({shapes}), in {dtypes}, with {in_words(settings)}, forward only."
     return covered + _smallest(verdict)
 
 
-def _smallest(verdict: Trial) -> str:
+def _smallest(verdict: Verdict) -> str:
     if not (verdict.comparison and (share := verdict.comparison.sensitivity)):
         return " No result has a size to measure a fault by: each is exact, or all zeros."
     if share >= 1:
@@ -124,7 +160,7 @@ def _counted(count: int, noun: str) -> str:
 MOST_NAMED = 3
 
 
-def notes_on_digits(request: Request, model: Any, verdict: Trial) -> list[str]:
+def notes_on_digits(request: Request, model: Any, verdict: Verdict) -> list[str]:
     """Raises SetupError if a result that would be `clean` holds nothing that could have been wrong."""
     if verdict.comparison and verdict.comparison.lost:
         return [
@@ -149,7 +185,7 @@ def notes_on_digits(request: Request, model: Any, verdict: Trial) -> list[str]:
 
 def _numbers(leaves: Leaves) -> dict[str, np.ndarray]:
     arrays = {name: as_array(leaf) for name, leaf in leaves.items()}
-    outputs = {name: x for name, x in arrays.items() if not name.startswith(AFTER_THE_CALL)}
+    outputs = {name: x for name, x in arrays.items() if not isinstance(name, SideEffect)}
     return {name: array for name, array in outputs.items() if array.dtype.kind in "biufc"}
 
 

@@ -1,20 +1,14 @@
 """What the search needs of a backend and of a model. It knows no backend by name."""
 
-import json
-import keyword
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from firstbad.engines import standing_alone
 from firstbad.judge.expected import Expected, Leaves
-from firstbad.judge.outcomes import Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import Check
-
-# The contract of a backend. A backend is a recipe: a few lines of Python that turn `model` into `compiled`.
-# The same lines are run in each trial, written into repro.py, and shown as a workaround, so what the user
-# pastes is what was proven.
+from firstbad.search.recipe import Form, Recipe
 
 
 @dataclass(frozen=True)
@@ -29,47 +23,58 @@ class Suspects:
     mended_by: Callable[["Backend"], bool]  # tries a variant on the small repros alone
 
 
+@dataclass(frozen=True)
+class Traits:
+    """How a build may rightly differ from the model."""
+
+    traces_as: tuple[str, ...] = ()  # what torch.compiler tells a model: "compiling", "exporting"
+    flattens: bool = False  # it may return a plain list of tensors for a nested output
+    drops_constants: bool = False  # its format has no place for an output that is no tensor
+    stateless: bool = False  # its format has no place for writes to buffers and inputs
+    hides_state: bool = False  # it keeps the model's buffers where they cannot be read
+    sets_dtype: bool = False  # it casts the model itself, and is judged against the original
+
+
+Stage = tuple[str, "Backend | None"]  # its name, and the variant that stops after it. The last has none
+Remedy = tuple[str, "Backend"]  # a sentence for the user, and the variant that it describes
+
+
+@dataclass(frozen=True)
 class Backend:
     name: ClassVar[str]
     title: ClassVar[str]  # how a sentence refers to it
-    packages: ClassVar[tuple[str, ...]] = ("torch",)
-    method: ClassVar[str] = "compiled"  # the file in firstbad.diagnosis that investigates it
-    last_stage: ClassVar[str | None] = None
-    flattens: ClassVar[bool] = False  # it may return a plain list of tensors for a nested output
-    drops_constants: ClassVar[bool] = False  # its format has no place for an output that is no tensor
-    stateless: ClassVar[bool] = False  # its format has no place for writes to buffers and inputs
-    hides_state: ClassVar[bool] = False  # it keeps the model's buffers where they cannot be read
-    traces_as: ClassVar[tuple[str, ...]] = ()  # what torch.compiler tells a model: "compiling", "exporting"
-    sets_dtype: ClassVar[bool] = False  # it casts the model itself, and is judged against the original
+    traits: ClassVar[Traits] = Traits()
+
+    pasted: Recipe | None = field(default=None, kw_only=True)  # a workaround's very text, to build with
+
+    def recipe(self, form: Form) -> Recipe:
+        """If it cannot run here, it raises an exception whose `firstbad_ending` is "not run"."""
+        raise NotImplementedError
+
+    def build(self, model: Any, **inputs: Any) -> Any:
+        form = Form(inputs.get("dynamic_shapes") is not None, bool(inputs.get("kwargs")))
+        if self.pasted:  # the user has their own function, and not the module that wraps it here
+            model = getattr(getattr(model, "forward", None), "written_as", model)
+        return (self.pasted or self.recipe(form)).run(model, **{"kwargs": {}, **inputs})
 
     @property
     def compiles_each_shape(self) -> bool:
         """Then the inputs do not get the marks that make a dimension dynamic."""
-        return False
-
-    def recipe(self, dynamic: bool) -> str:
-        """Code that sets `compiled` from `model`, `args`, `kwargs` and, if `dynamic`, `dynamic_shapes`.
-
-        It may also read `calls`: each (args, kwargs) that will follow or, for an .onnx file, each feed.
-        If it cannot run here, it raises an exception named NotRun, and the outcome is `skipped`.
-        """
-        raise NotImplementedError
-
-    def script(self, dynamic: bool) -> str:
-        """The recipe for repro.py, which cannot import firstbad."""
-        return standing_alone(self.recipe(dynamic))
-
-    def build(self, model: Any, **given: Any) -> Any:
-        names = {"model": model, "args": (), "kwargs": {}, "dynamic_shapes": None, **given}
-        exec(self.recipe(names["dynamic_shapes"] is not None), names)
-        return names["compiled"]
+        return getattr(self, "options", {}).get("dynamic") is False
 
     def needs(self) -> Sequence[str]:
         """The packages to import."""
-        return self.packages
+        return ["torch"]
 
     def check(self) -> None:
         """Raise SetupError for settings that it cannot take, which must not pass for a crash."""
+
+    def warm_up(self) -> None:
+        """Pay once for the imports and set-up that every trial would otherwise pay for."""
+
+    def yardstick(self, expected: Expected) -> Expected:
+        """How its results are judged, if it may round more coarsely than eager does."""
+        return expected
 
     def remarks(self, compiled: Any) -> list[str]:
         """What the user should know of a build."""
@@ -79,32 +84,13 @@ class Backend:
         """As much of it as can be judged where its last stage cannot run."""
         return None
 
-    def in_dtype(self, dtype: str | None) -> "Backend":
-        """Itself, for a model in that dtype."""
-        return self
-
-    def yardstick(self, expected: Expected) -> Expected:
-        """How its results are judged, if it may round more coarsely than eager does."""
-        return expected
-
-    def warm_up(self) -> None:
-        """Pay once for the imports and set-up that every forked trial would otherwise pay for."""
-
-    def stages(self) -> Sequence[tuple[str, "Backend"]]:
-        """Variants that stop after each stage but the last. The first to show the bug names its stage."""
+    def stages(self) -> Sequence[Stage]:
+        """The first to show the bug is the one at which it enters."""
         return ()
 
-    def workarounds(self, suspects: Suspects) -> Iterator[tuple[str, "Backend"]]:
-        """Variants that might avoid the bug, smallest change first, each with a sentence."""
+    def workarounds(self, suspects: Suspects) -> Iterator[Remedy]:
+        """Variants that might avoid the bug, smallest change first."""
         yield from ()
-
-
-def module_source(name: str) -> str:
-    """The expression for a module of `model`."""
-    parts = name.split(".") if name else []
-    if all(part.isidentifier() and not keyword.iskeyword(part) for part in parts):
-        return ".".join(["model", *parts])
-    return f"model.get_submodule({json.dumps(name, ensure_ascii=False)})"
 
 
 # What the search needs of a model. torch models and ONNX files both offer it.
@@ -143,7 +129,7 @@ class Draft:
     """A repro that has yet to be tried."""
 
     problem: Callable[[], Problem]  # exactly what the script builds
-    script: Callable[[Trial, Check], str]
+    script: Callable[[Verdict, Check], str]
     save_values: Callable[[Path], str] | None = None  # writes the user's real values, and names the file
 
 
@@ -163,7 +149,7 @@ class Graph(Protocol):
         """Does the reference have this value too?"""
 
     def prepare(self, nodes: Sequence[Node]) -> None:
-        """Work out now what these nodes read, so that each forked trial need not."""
+        """Work out now what these nodes read, so that each trial need not."""
 
     def cut(self, nodes: Sequence[Node], outputs: Sequence[str], given: Given | None = None) -> Problem:
         """Those nodes as a model of their own. Its inputs are the reference's values, or `given` ones."""
@@ -179,7 +165,7 @@ class Model(Problem, Protocol):
     """The user's whole model."""
 
     @property
-    def is_dynamic(self) -> bool: ...
+    def form(self) -> Form: ...
 
     def check_reference(self) -> None:
         """Raise SetupError if the reference fails, or is seen to be random."""
@@ -190,10 +176,16 @@ class Model(Problem, Protocol):
     def notes(self) -> list[str]:
         """What the user should know of how the model is judged."""
 
+    def weight_count(self) -> int: ...
+
     def graph(self, call: int, backend: Backend) -> Graph:
         """Its operations, true of that call at least."""
 
-    def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
+
+class HasModules(Model, Protocol):
+    """A model whose modules can be run, as a file's cannot."""
+
+    def watch_modules(self, backend: Backend) -> Mapping[str, Verdict]:
         """Build the model itself, and judge each module on the inputs that the backend gave it."""
 
     def has_module(self, name: str) -> bool:
@@ -202,8 +194,8 @@ class Model(Problem, Protocol):
     def called_by(self, module: str) -> Sequence[str]:
         """The modules that this one calls."""
 
-    def part(self, module: str) -> Callable[[], Problem]:
-        """Makes one module into a model of its own, with the inputs that it gets in the whole."""
+    def part(self, module: str) -> Problem:
+        """One module as a model of its own, with the inputs that it gets in the whole."""
 
 
 @dataclass

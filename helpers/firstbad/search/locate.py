@@ -4,16 +4,18 @@ import re
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import PurePath
 
-from firstbad.judge.expected import CloseCalls, Leaves
-from firstbad.judge.outcomes import CLEARLY_WRONG, Trial
+from firstbad.judge.expected import CloseCalls
+from firstbad.judge.outcomes import CLEARLY_WRONG, Verdict
 from firstbad.records import BUG_SHOWED
 from firstbad.search.contracts import (
     Backend,
     Given,
-    Model,
+    Graph,
+    HasModules,
     Node,
     Problem,
     Wiring,
@@ -21,8 +23,8 @@ from firstbad.search.contracts import (
     module_of,
     needed,
 )
-from firstbad.search.trials import Bench, Lab
-from firstbad.workers import Died
+from firstbad.search.trials import Pieces, Runner
+from firstbad.workers import Died, tell
 
 # Build once with taps, then replay: the error that each group makes, apart from the error it inherits.
 
@@ -35,30 +37,33 @@ class Reading:
     inherited: float | None = None
 
 
-def observe(bench: Bench, groups: Sequence[Sequence[Node]]) -> list[Reading]:
+def observe(pieces: Pieces, groups: Sequence[Sequence[Node]]) -> list[Reading]:
     """One reading for each group. The taps can hide a bug, so a quiet reading clears nobody."""
-    nodes = [node for group in groups for node in group]
-    taps = [bench.wiring.outputs_of(group) for group in groups]
-
-    def work() -> list[Reading]:
-        try:
-            tapped = bench.graph.tapped(groups, taps)
-            call, actual, drift = _worst_call(tapped, bench.lab.backend)
-        except Exception:
-            return []
-        return [
-            Reading(
-                _replay(bench, group, values, actual, call),
-                max((drift.get(value, 0.0) for value in inputs_of(group)), default=0.0),
-            )
-            for group, values in zip(groups, taps, strict=True)
-        ]
-
-    (readings,) = bench.lab.attempt([work], full=bench.is_full(nodes))
+    taps = [pieces.wiring.outputs_of(group) for group in groups]
+    is_full = pieces.is_full([node for group in groups for node in group])
+    readings = pieces.runner.attempt(
+        partial(_read, pieces.graph, groups, taps, pieces.runner.backend), is_full
+    )
     return [Reading()] * len(groups) if isinstance(readings, Died) or not readings else readings
 
 
-def _worst_call(tapped: Problem, backend: Backend) -> tuple[int, Leaves, dict[str, float]]:
+def _read(
+    graph: Graph, groups: Sequence[Sequence[Node]], taps: list[list[str]], backend: Backend
+) -> list[Reading]:
+    try:
+        given, drift = _worst_call(graph.tapped(groups, taps), backend)
+    except Exception:
+        return []
+    return [
+        Reading(
+            _replay(graph, group, values, given, backend),
+            max((drift.get(value, 0.0) for value in inputs_of(group)), default=0.0),
+        )
+        for group, values in zip(groups, taps, strict=True)
+    ]
+
+
+def _worst_call(tapped: Problem, backend: Backend) -> tuple[Given, dict[str, float]]:
     """The first call that goes wrong, or else the first: its number, its values, and how far each is off."""
     each = list(map(backend.yardstick, tapped.expected()))
     if len(each) == 1:  # near ties cost several runs to rule out, and only matter for choosing the call
@@ -67,18 +72,18 @@ def _worst_call(tapped: Problem, backend: Backend) -> tuple[int, Leaves, dict[st
     for call, (expected, actual) in enumerate(zip(each, tapped.run(backend), strict=True)):
         names = [name for name in expected.eager if name in actual]
         drift = {name: expected.compare_one(name, actual[name]).excess for name in names}
-        calls.append((call, actual, drift))
+        calls.append((Given(actual, call), drift))
         if max(drift.values(), default=0) > 1:
             return calls[-1]
     return calls[0]
 
 
-def _replay(bench: Bench, group: Sequence[Node], taps: list[str], actual: Leaves, call: int) -> float | None:
+def _replay(
+    graph: Graph, group: Sequence[Node], taps: list[str], given: Given, backend: Backend
+) -> float | None:
     try:
-        expected = bench.lab.backend.yardstick(
-            bench.graph.cut(group, taps, Given(actual, call)).expected()[0]
-        )
-        return max((expected.compare_one(name, actual[name]).excess for name in taps), default=None)
+        expected = backend.yardstick(graph.cut(group, taps, given).expected()[0])
+        return max((expected.compare_one(name, given.values[name]).excess for name in taps), default=None)
     except Exception:
         return None  # the reference cannot take what the backend handed on, such as a wrong shape
 
@@ -89,23 +94,27 @@ MOST_ROUNDS = 6
 @dataclass(frozen=True)
 class Fault:
     nodes: list[Node]  # the guilty operations
-    trial: Trial  # what they do on their own
+    trial: Verdict  # what they do on their own
     shown_by: list[Node]  # the same, with the innocent operation that raises if there is one
     minimal: bool = True
     module: str | None = None  # set when a module was proven guilty, rather than operations
 
+    @property
+    def ops(self) -> tuple[str, ...]:
+        return tuple(node.op for node in self.nodes)
+
 
 @dataclass
 class Search:
-    bench: Bench
+    pieces: Pieces
     faults: list[Fault] = field(default_factory=list)
     regions: list[list[Node]] = field(default_factory=list)
     readings: dict[tuple[Node, ...], Reading] = field(default_factory=dict)
-    unexplained: Trial | None = None  # what still fails once the faults are taken out
+    unexplained: Verdict | None = None  # what still fails once the faults are taken out
 
-    def run(self, bug: Trial) -> None:
-        nodes = list(self.bench.graph.nodes)
-        self.regions = regions(nodes, self.bench.wiring)
+    def run(self, bug: Verdict) -> None:
+        nodes = list(self.pieces.graph.nodes)
+        self.regions = regions(nodes, self.pieces.wiring)
         for _ in range(MOST_ROUNDS):
             self.unexplained = bug
             found = self._one_round(nodes, bug)
@@ -115,12 +124,12 @@ class Search:
             guilty = {node for fault in found for node in fault.nodes}
             nodes = [node for node in nodes if node not in guilty]
             # A first fault can hide a second: a crash hides everything, and taps hide a fused one.
-            self.bench.lab.say("checking the rest of the model")
-            if not nodes or (bug := self.bench.trial(nodes)).outcome not in BUG_SHOWED:
+            tell("checking the rest of the model")
+            if not nodes or (bug := self.pieces.trial(nodes)).outcome not in BUG_SHOWED:
                 self.unexplained = None
                 return
 
-    def _one_round(self, nodes: list[Node], bug: Trial) -> list[Fault]:
+    def _one_round(self, nodes: list[Node], bug: Verdict) -> list[Fault]:
         left = set(nodes)
         groups = [rest for region in self.regions if (rest := [node for node in region if node in left])]
         suspects = self._watch(groups) if bug.outcome == "wrong" else []
@@ -132,15 +141,15 @@ class Search:
         if suspects and (made := self.readings[tuple(suspects[0])].made) and made > CLEARLY_WRONG:
             # It goes wrong only among its neighbours, but the replay proves where.
             return [Fault(suspects[0], bug, nodes, minimal=False)]
-        self.bench.lab.say("no part fails alone, so bisecting")
-        return [self._narrow(nodes)] if _explains(self.bench.trial(nodes), bug) else []
+        tell("no part fails alone, so bisecting")
+        return [self._narrow(nodes)] if _explains(self.pieces.trial(nodes), bug) else []
 
     def _watch(self, groups: list[list[Node]]) -> list[list[Node]]:
         """The groups that make an error of their own in a build with taps, worst first."""
         if len(groups) < 2:
             return []
-        self.bench.lab.say(f"building with taps on {len(groups)} regions")
-        readings = observe(self.bench, groups)
+        tell(f"building with taps on {len(groups)} regions")
+        readings = observe(self.pieces, groups)
         self.readings |= dict(zip(map(tuple, groups), readings, strict=True))
         made = [(reading.made or 0, group) for reading, group in zip(readings, groups, strict=True)]
         return [group for excess, group in sorted(made, key=lambda pair: -pair[0]) if excess > 1]
@@ -151,31 +160,31 @@ class Search:
         # A slight excess beside a real fault is innocent until the rest of the model still fails.
         return self._narrow_all(clear, None) or self._narrow_all(suspects, None, only_first=True)
 
-    def _each_alone(self, groups: list[list[Node]], bug: Trial) -> list[Node] | None:
+    def _each_alone(self, groups: list[list[Node]], bug: Verdict) -> list[Node] | None:
         """Try each kind of region alone, and then each with its neighbour."""
         for candidates in (groups, [left + right for left, right in pairwise(groups)]):
             distinct = {form_of(group): group for group in reversed(candidates)}
             ordered = sorted(distinct.values(), key=lambda group: (-_mentions(group, bug), group[0].index))
-            self.bench.lab.say(f"building {len(ordered)} regions alone")
-            self.bench.graph.prepare([node for group in ordered for node in group])
-            if guilty := self.bench.first(ordered, lambda trial: _explains(trial, bug)):
+            tell(f"building {len(ordered)} regions alone")
+            self.pieces.graph.prepare([node for group in ordered for node in group])
+            if guilty := self.pieces.first(ordered, lambda trial: _explains(trial, bug)):
                 return guilty
         return None
 
     def _narrow_all(
-        self, groups: list[list[Node]], bug: Trial | None, only_first: bool = False
+        self, groups: list[list[Node]], bug: Verdict | None, only_first: bool = False
     ) -> list[Fault]:
-        def fails(trial: Trial) -> bool:
+        def fails(trial: Verdict) -> bool:
             return _explains(trial, bug) if bug else trial.outcome == "wrong"
 
         faults: list[Fault] = []
         narrowed: dict[object, tuple[list[Node], Fault]] = {}
-        self.bench.graph.prepare([node for group in groups for node in group])
+        self.pieces.graph.prepare([node for group in groups for node in group])
         for group in sorted(groups, key=lambda group: 0 if only_first else group[0].index):
-            self.bench.lab.say(f"trying {module_of(group) or 'a region'} alone")
+            tell(f"trying {module_of(group) or 'a region'} alone")
             if (earlier := narrowed.get(form_of(group))) and (twin := self._twin(group, *earlier)):
                 faults.append(twin)
-            elif fails(self.bench.trial(group)):
+            elif fails(self.pieces.trial(group)):
                 faults.append(self._narrow(group))
                 narrowed[form_of(group)] = group, faults[-1]
             if faults and only_first:
@@ -186,38 +195,38 @@ class Search:
         """The same code as a region already shrunk needs one build, at the same operations."""
         same = dict(zip(earlier, group, strict=True))
         nodes = [same[node] for node in fault.nodes]
-        trial = self.bench.trial(nodes)
+        trial = self.pieces.trial(nodes)
         shown_by = [same[node] for node in fault.shown_by]
         return (
             replace(fault, nodes=nodes, trial=trial, shown_by=shown_by) if trial.shows(fault.trial) else None
         )
 
     def _narrow(self, group: list[Node]) -> Fault:
-        bench, bug = self.bench, self.bench.trial(group)
+        pieces, bug = self.pieces, self.pieces.trial(group)
         likely = sorted(
             (node for node in group if _mentions([node], bug)), key=lambda node: -_mentions([node], bug)
         )
-        if bug.outcome == "wrong" and len(group) > 1 and not bench.is_full(group):
-            singles = judgeable([[node] for node in group], bench.wiring)
-            readings = observe(bench, singles)
+        if bug.outcome == "wrong" and len(group) > 1 and not pieces.is_full(group):
+            singles = judgeable([[node] for node in group], pieces.wiring)
+            readings = observe(pieces, singles)
             self.readings |= dict(zip(map(tuple, singles), readings, strict=True))
             ranked = sorted(zip(singles, readings, strict=True), key=lambda pair: -(pair[1].made or 0))
             likely = [single[-1] for single, reading in ranked if (reading.made or 0) > 1]
-        nodes = shown_by = shrink(bench, group, likely[:2])
+        nodes = shown_by = shrink(pieces, group, likely[:2])
         # The operation that raises is innocent if those before it already give a wrong result.
-        if bug.outcome == "crash" and len(nodes) > 1 and bench.trial(nodes[:-1]).excess > CLEARLY_WRONG:
-            nodes = shrink(bench, nodes[:-1])
-        return Fault(nodes, bench.trial(nodes), shown_by)
+        if bug.outcome == "crash" and len(nodes) > 1 and pieces.trial(nodes[:-1]).excess > CLEARLY_WRONG:
+            nodes = shrink(pieces, nodes[:-1])
+        return Fault(nodes, pieces.trial(nodes), shown_by)
 
 
-def _explains(trial: Trial, bug: Trial) -> bool:
+def _explains(trial: Verdict, bug: Verdict) -> bool:
     """A wrong value can be small where it is made and large at the output, so its size says nothing here."""
     if bug.outcome == "wrong":
         return trial.outcome == "wrong"
     return trial.shows(bug)
 
 
-def _mentions(nodes: Sequence[Node], bug: Trial) -> int:
+def _mentions(nodes: Sequence[Node], bug: Verdict) -> int:
     """How strongly a failure's text points at these nodes. It only decides what is tried first."""
     if not bug.failure:
         return 0
@@ -235,36 +244,36 @@ def _mentions(nodes: Sequence[Node], bug: Trial) -> int:
 # Trials on the model's own modules: for bugs that need its Python, and for those that cutting invents.
 
 
-def guilty_modules(lab: Lab, model: Model, nodes: Sequence[Node], bug: Trial) -> list[Fault]:
+def guilty_modules(runner: Runner, model: HasModules, nodes: Sequence[Node], bug: Verdict) -> list[Fault]:
     """The smallest modules that are proven guilty. At worst, that is the whole model."""
     guilty = {}
     if bug.outcome == "wrong":
-        lab.say("watching the model's own modules")
-        (watched,) = lab.attempt([lambda: model.watch_modules(lab.backend)], full=True)
+        tell("watching the model's own modules")
+        watched = runner.attempt(partial(model.watch_modules, runner.backend))
         guilty = {} if isinstance(watched, Died) else dict(watched)
     faults = []
-    for module, trial in (guilty or _descend(lab, model, "", bug)).items():
+    for module, trial in (guilty or _descend(runner, model, "", bug)).items():
         inside = [node for node in nodes if module in node.scope or not module]
         faults.append(Fault(inside, trial, inside, minimal=len(inside) == 1, module=module))
     return faults
 
 
-def _descend(lab: Lab, model: Model, module: str, bug: Trial) -> dict[str, Trial]:
-    guilty: dict[str, Trial] = {}
+def _descend(runner: Runner, model: HasModules, module: str, bug: Verdict) -> dict[str, Verdict]:
+    guilty: dict[str, Verdict] = {}
     for name in model.called_by(module):
-        lab.say(f"trying {name} alone")
-        if (trial := lab.trial(model.part(name))).shows(bug):
-            guilty |= _descend(lab, model, name, trial)
+        tell(f"trying {name} alone")
+        if (trial := runner.trial(model.part(name))).shows(bug):
+            guilty |= _descend(runner, model, name, trial)
     return guilty or {module: bug}
 
 
-def without_artefacts(lab: Lab, model: Model, faults: Sequence[Fault], bug: Trial) -> list[Fault]:
+def without_artefacts(
+    runner: Runner, model: HasModules, faults: Sequence[Fault], bug: Verdict
+) -> list[Fault]:
     """A backend may refuse a piece for its form alone, with a crash that the model itself never has."""
-    if bug.ran_through:
-        return [each for each in faults if each.trial.outcome != "crash"]
     doubtful = [each for each in faults[1:] if each.trial.outcome == "crash" and not each.trial.shows(bug)]
     alone = [
-        lab.trial(model.part(module))
+        runner.trial(model.part(module))
         if (module := module_of(each.nodes)) and model.has_module(module)
         else None
         for each in doubtful
@@ -278,7 +287,7 @@ def without_artefacts(lab: Lab, model: Model, faults: Sequence[Fault], bug: Tria
         ]
         if any(each is fault and trial and trial.shows(fault.trial) for each, trial in alike):
             return False
-        kinds = {tuple(node.op for node in each.nodes) for each, _ in alike}
+        kinds = {each.ops for each, _ in alike}
         return len(kinds) > 2 or any(trial and trial.outcome in ("clean", "skipped") for _, trial in alike)
 
     return [each for each in faults if each not in doubtful or not is_artefact(each)]
@@ -348,42 +357,42 @@ def form_of(nodes: Sequence[Node]) -> Hashable:
 MOST_TO_THIN = 40  # past this, removing operations one at a time costs more than it tells
 
 
-def shrink(bench: Bench, nodes: Sequence[Node], likely: Sequence[Node] = ()) -> list[Node]:
+def shrink(pieces: Pieces, nodes: Sequence[Node], likely: Sequence[Node] = ()) -> list[Node]:
     """`nodes` must fail on their own. Only a set that was built, and failed in the same way, is kept."""
-    bug = bench.trial(nodes)
-    if alone := bench.first(([node] for node in likely), lambda trial: trial.shows(bug)):
+    bug = pieces.trial(nodes)
+    if alone := pieces.first(([node] for node in likely), lambda trial: trial.shows(bug)):
         return alone
     nodes = list(nodes)
     for strategy in (drop_tail, drop_bystanders, drop_head, drop_one_at_a_time):
-        bench.lab.say(f"shrinking {len(nodes)} operations")
-        nodes = strategy(bench, nodes, bug)
+        tell(f"shrinking {len(nodes)} operations")
+        nodes = strategy(pieces, nodes, bug)
     return nodes
 
 
-def drop_tail(bench: Bench, nodes: list[Node], bug: Trial) -> list[Node]:
-    ends = [end for end in range(1, len(nodes)) if _judgeable(bench, nodes[:end])]
-    found = bisect_left(ends, True, key=lambda end: bench.trial(nodes[:end]).shows(bug))
+def drop_tail(pieces: Pieces, nodes: list[Node], bug: Verdict) -> list[Node]:
+    ends = [end for end in range(1, len(nodes)) if _judgeable(pieces, nodes[:end])]
+    found = bisect_left(ends, True, key=lambda end: pieces.trial(nodes[:end]).shows(bug))
     return nodes[: ends[found]] if found < len(ends) else nodes
 
 
-def drop_head(bench: Bench, nodes: list[Node], bug: Trial) -> list[Node]:
-    starts = [start for start in range(len(nodes) - 1, 0, -1) if _judgeable(bench, nodes[:start])]
-    found = bisect_left(starts, True, key=lambda start: bench.trial(nodes[start:]).shows(bug))
+def drop_head(pieces: Pieces, nodes: list[Node], bug: Verdict) -> list[Node]:
+    starts = [start for start in range(len(nodes) - 1, 0, -1) if _judgeable(pieces, nodes[:start])]
+    found = bisect_left(starts, True, key=lambda start: pieces.trial(nodes[start:]).shows(bug))
     return nodes[starts[found] :] if found < len(starts) else nodes
 
 
-def drop_bystanders(bench: Bench, nodes: list[Node], bug: Trial) -> list[Node]:
+def drop_bystanders(pieces: Pieces, nodes: list[Node], bug: Verdict) -> list[Node]:
     """Keep only what the last operation depends on."""
     fewer = needed(nodes, (), always=lambda node: node is nodes[-1])
-    return fewer if bench.trial(fewer).shows(bug) else nodes
+    return fewer if pieces.trial(fewer).shows(bug) else nodes
 
 
-def drop_one_at_a_time(bench: Bench, nodes: list[Node], bug: Trial) -> list[Node]:
+def drop_one_at_a_time(pieces: Pieces, nodes: list[Node], bug: Verdict) -> list[Node]:
     start = 0
     while 1 < len(nodes) <= MOST_TO_THIN:
         # Go on from the last removal: the operations before it were just found to be needed.
         order = [*range(start, len(nodes)), *range(start)]
-        fewer = bench.first((nodes[:at] + nodes[at + 1 :] for at in order), lambda trial: trial.shows(bug))
+        fewer = pieces.first((nodes[:at] + nodes[at + 1 :] for at in order), lambda trial: trial.shows(bug))
         if not fewer:
             break
         start = next(at for at, node in enumerate(nodes) if node not in fewer) % len(fewer)
@@ -391,5 +400,5 @@ def drop_one_at_a_time(bench: Bench, nodes: list[Node], bug: Trial) -> list[Node
     return nodes
 
 
-def _judgeable(bench: Bench, nodes: list[Node]) -> bool:
-    return all(map(bench.graph.can_judge, bench.wiring.outputs_of(nodes)))
+def _judgeable(pieces: Pieces, nodes: list[Node]) -> bool:
+    return all(map(pieces.graph.can_judge, pieces.wiring.outputs_of(nodes)))

@@ -2,52 +2,57 @@
 
 import ast
 import inspect
+import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from firstbad.judge.expected import Leaves
-from firstbad.judge.outcomes import DIED, Failure, Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import EXACT, Check, Tolerance, calibrate, difference, typical
 from firstbad.records import BUG_SHOWED, Repro
 from firstbad.report.privacy import HIDDEN, Scrubber
-from firstbad.search.contracts import Backend, Draft, Node, Problem
+from firstbad.search.contracts import Backend, Node, Problem
 from firstbad.search.locate import Fault
-from firstbad.search.trials import Bench, death, judge
-from firstbad.workers import Died, end_with_parent
+from firstbad.search.recipe import in_order
+from firstbad.search.trials import Pieces
+from firstbad.workers import Died, end_with_parent, seconds, tell
 
-SHOWS = "The bug shows: "
-# How the script words each sort of mismatch.
-SORTS = {"shape": "has shape", "dtype": "has dtype", "value": "differs in", "count": "outputs, not"}
 ABOUT_THE_SAME = 10.0  # the ratio of two sizes of one fault
+LONGEST_RUN = 900  # seconds for a script, beside the time limit of its build
+TO_START = 45  # seconds that a script which waits for a hang allows for imports and a cold compiler
+Meanwhile = Callable[[], object]  # other work, to do while a script runs
 
 
-def write_repro(bench: Bench, fault: Fault) -> Repro | None:
+def write_repro(pieces: Pieces, fault: Fault, meanwhile: Meanwhile = lambda: None) -> Repro | None:
     """The first draft that shows the bug, confirmed by running its script in a fresh process."""
-    lab, nodes = bench.lab, fault.shown_by
-    lab.say("writing the repro")
+    runner, nodes = pieces.runner, fault.shown_by
+    tell("writing the repro")
     if not nodes:
         return None
-    bug = bench.trial(nodes)
+    bug = pieces.trial(nodes)
     if bug.outcome not in BUG_SHOWED or (fault.module is not None and not bug.shows(fault.trial)):
         return None  # the bug needs the model's own code
     unconfirmed = None
-    for draft in bench.graph.drafts(nodes, bench.wiring.outputs_of(nodes), lab.backend):
-        (result,) = lab.attempt([partial(_try, draft, lab.backend, bug)], full=bench.is_full(nodes))
-        if isinstance(result, Died) and (trial := death(result)).shows(bug):
-            result = trial, calibrate(list(map(lab.backend.yardstick, draft.problem().expected())), [])
+    for draft in pieces.graph.drafts(nodes, pieces.wiring.outputs_of(nodes), runner.backend):
+        result = runner.attempt(partial(_try, draft.problem, runner.backend, bug), pieces.is_full(nodes))
+        if isinstance(result, Died) and (trial := Verdict.of_death(result)).shows(bug):
+            result = trial, calibrate(list(map(runner.backend.yardstick, draft.problem().expected())), [])
         if result and not isinstance(result, Died):
             trial, check = result
-            lab.say("confirming the repro in a fresh process")
-            repro = confirm(draft.script(trial, check), trial, check.differences, draft.save_values)
+            repro = confirm(
+                draft.script(trial, check), trial, check.differences, draft.save_values, meanwhile
+            )
             if repro.confirmed:
                 return repro
             if unconfirmed:
@@ -56,88 +61,79 @@ def write_repro(bench: Bench, fault: Fault) -> Repro | None:
     return unconfirmed
 
 
-class _Recording:
-    """A problem that keeps the backend's results, so that one build serves the verdict and the check."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.results: list[Leaves] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.problem, name)
-
-    def run(self, backend: Backend) -> Iterator[Leaves]:
-        for leaves in self.problem.run(backend):
-            self.results.append(leaves)
-            yield leaves
-
-
-def _try(draft: Draft, backend: Backend, bug: Trial) -> tuple[Trial, Check] | None:
+def _try(make: Callable[[], Problem], backend: Backend, bug: Verdict) -> tuple[Verdict, Check] | None:
+    """One build serves the verdict and the script's check."""
     try:
-        problem = _Recording(draft.problem())
+        problem = make()
+        expected = list(map(backend.yardstick, problem.expected()))
     except Exception:
         return None  # these values do not fit
-    trial = judge(cast(Problem, problem), backend)
-    if not trial.shows(bug) or _sort(trial) != _sort(bug):
-        return None
-    return trial, calibrate(list(map(backend.yardstick, problem.expected())), problem.results)
+    results: list[Leaves] = []
+
+    def run() -> Iterator[Leaves]:
+        for leaves in problem.run(backend):
+            results.append(leaves)
+            yield leaves
+
+    trial = Verdict.of(expected, run())
+    return (trial, calibrate(expected, results)) if trial.shows(bug) and _sort(trial) == _sort(bug) else None
 
 
-def _sort(trial: Trial) -> str:
-    return trial.comparison.kind if trial.comparison else "crash"
+def _sort(trial: Verdict) -> str:
+    if trial.failure:
+        return trial.failure.ending if trial.failure.ending in ("died", "hung") else "raised"
+    return trial.comparison.kind if trial.comparison else ""
 
 
 def confirm(
     script: str,
-    bug: Trial,
-    differences: Sequence[str] = (),
+    bug: Verdict,
+    differences: Sequence[Any] = (),
     save_values: Callable[[Path], str] | None = None,
+    meanwhile: Meanwhile = lambda: None,
 ) -> Repro:
     """A script is confirmed if it fails as `bug` did. `differences` say how large a mismatch is."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "repro.py").write_text(script, encoding="utf-8")
         values = save_values(folder) if save_values else None
-        done = subprocess.run(
-            [sys.executable, "repro.py"],
-            cwd=folder,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            preexec_fn=end_with_parent,
-        )
-        # Only the script's own lines: a backend may print anything.
-        said = re.findall(f"^{SHOWS}.*", done.stdout, re.MULTILINE) if done.returncode == 1 else []
-        if bug.failure:
-            confirmed = any(_is_same_crash(line, done.stderr, bug.failure) for line in said)
-        else:
-            confirmed = any(_is_same_mismatch(line, bug, differences) for line in said)
-        output = "\n".join(said) if confirmed else ""
+        status = _run_script(folder, LONGEST_RUN + _patience(bug), meanwhile)
+        said, errors = ((folder / each).read_text(errors="replace") for each in ("out", "errors"))
+        lines = re.findall(r'^\[\[".*', said, re.MULTILINE)  # a backend may print anything else
+        findings = json.loads(lines[-1]) if lines and status == 1 else []
+        confirmed = any(_is_the_bug(sort, size, bug, differences, errors) for sort, size, _ in findings)
+        output = "\n".join(f"The bug shows: {words}" for *_, words in findings if confirmed)
         return Repro(script, confirmed, output, values, (folder / values).read_bytes() if values else b"")
 
 
-def _is_same_crash(line: str, stderr: str, failure: Failure) -> bool:
-    if failure.kind == DIED:
-        return "the process died" in line
-    return line.startswith(f"{SHOWS}it fails with") and failure.kind in stderr
+def _run_script(folder: Path, limit: float, meanwhile: Meanwhile) -> int | None:
+    with (folder / "out").open("w") as out, (folder / "errors").open("w") as errors:
+        command = [sys.executable, "repro.py", "--json"]
+        process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=errors, preexec_fn=end_with_parent)
+    try:
+        meanwhile()
+        tell("confirming the repro in a fresh process")
+        for _ in seconds(limit):
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(1)
+        return None
+    finally:
+        process.kill()
+        process.wait()
 
 
-def _is_same_mismatch(line: str, bug: Trial, differences: Sequence[str]) -> bool:
-    is_missing = bug.comparison and bug.comparison.mismatch and not differences
-    sorts = [_sort(bug), "count"] if is_missing else [_sort(bug)]
-    if not any(SORTS.get(sort, SHOWS) in line for sort in sorts):
-        return False
-    return (
-        _sort(bug) != "value"
-        or not differences
-        or any(1 / ABOUT_THE_SAME <= _size(line) / _size(each) <= ABOUT_THE_SAME for each in differences)
-    )
+def _patience(bug: Verdict) -> int:
+    return TO_START + math.ceil(bug.failure.waited) if bug.failure and bug.hung else 0
 
 
-def _size(difference: str) -> float:
-    """As a share of the values. Garbage is garbage, at any size."""
-    share = re.search(r"by up to (\S+) of", difference)
-    return min(float(share[1]), 1.0) or 1.0 if share else 1.0
+def _is_the_bug(sort: str, size: float, bug: Verdict, differences: Sequence[Any], errors: str) -> bool:
+    if bug.failure:
+        return sort == _sort(bug) and (sort != "raised" or bug.failure.kind in errors)
+    if sort == "count":
+        return bool(bug.comparison and bug.comparison.mismatch and not differences)
+    # Sizes are shares of the values. Garbage is garbage, at any size.
+    ratios = [(min(size, 1) or 1) / (min(each[1], 1) or 1) for each in differences if sort == "value"]
+    return sort == _sort(bug) and any(1 / ABOUT_THE_SAME <= each <= ABOUT_THE_SAME for each in ratios or [1])
 
 
 # What every repro.py shares: its verdict, its exit codes and its layout.
@@ -146,15 +142,9 @@ SEEDS = 4
 NOT_THE_WORDING = rf"""(?<!\w)'[^']*'|"[^"]*"|\S*(?:[\d/%$@~{HIDDEN}]|USER)\S*"""
 
 
-def split_imports(code: str) -> tuple[list[str], str]:
-    lines = code.strip().splitlines()
-    imports = [line for line in lines if re.match(r"(import|from) [\w.]+", line)]
-    return imports, "\n".join(line for line in lines if line not in imports).strip()
-
-
 def render_script(
     template: str,
-    trial: Trial,
+    trial: Verdict,
     tolerances: Sequence[Tolerance | None],
     backend: Backend,
     nodes: Sequence[Node],
@@ -165,13 +155,13 @@ def render_script(
     ops = ", ".join(re.sub(r"[^\w.]", "", name) for name in names[:6] or [nodes[-1].op])
     symptom = "crashes on" if trial.failure else "gives a wrong result for"
     title = f"{backend.title} {symptom} {ops}."
-    return fill(template, title, trial, tolerances, imports, any_dtype=backend.sets_dtype, **values)
+    return fill(template, title, trial, tolerances, imports, any_dtype=backend.traits.sets_dtype, **values)
 
 
 def fill(
     template: str,
     title: str,
-    trial: Trial,
+    trial: Verdict,
     tolerances: Sequence[Tolerance | None],
     imports: Sequence[str],
     private: Sequence[str] = (),
@@ -188,9 +178,12 @@ def fill(
     script = templates.get_template(template).render(
         title=textwrap.fill(title, 100),
         message=_phrase(trial, Scrubber(private=private)),
-        builds_only=bool(trial.failure and trial.failure.message.startswith(("The parser", "The builder"))),
-        kills=bool(trial.failure and trial.failure.kind == DIED),
-        imports=sorted({*imports, "import numpy as np"}, key=lambda line: (line.startswith("from"), line)),
+        builds_only=bool(trial.failure and trial.failure.ending == "not built"),
+        kills=_sort(trial) in ("died", "hung"),
+        patience=_patience(trial),
+        imports=in_order(
+            [x for x in (*imports, "import numpy as np") if x not in ("import json", "import sys")]
+        ),
         tolerances=list(tolerances if len(set(tolerances)) > 1 else tolerances[:1]) or [EXACT],
         check="\n\n\n".join(map(_without_types, (typical, difference))),
         **values,
@@ -203,13 +196,16 @@ def fill(
 def _without_types(function: Any) -> str:
     source = inspect.getsource(function).strip()
     return re.sub(
-        r"^def .*", lambda line: re.sub(r"(: | -> )[\w.]+", "", line[0]), source, flags=re.MULTILINE
+        r"^def .*",
+        lambda line: re.sub(r"(: | -> )[\w.]+( \| None)?", "", line[0]),
+        source,
+        flags=re.MULTILINE,
     )
 
 
-def _phrase(trial: Trial, scrubber: Scrubber) -> str:
+def _phrase(trial: Verdict, scrubber: Scrubber) -> str:
     """The longest stretch of the message with no size, name or data, by which the script knows it."""
-    if not trial.failure or trial.failure.kind == DIED:
+    if not trial.failure or _sort(trial) != "raised":
         return ""
     stretches = re.split(NOT_THE_WORDING, scrubber.message(trial.failure.message))
     phrase = max(stretches, key=len).strip(" ,:(")

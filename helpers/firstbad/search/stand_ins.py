@@ -7,8 +7,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from types import CodeType, ModuleType
@@ -235,23 +234,35 @@ def _triangles(chosen: np.ndarray) -> list[tuple[str, int]]:
 
 # A function's source with what it uses, for a script that must stand alone.
 
-STAND_IN = "  # a stand-in"
-# A recipe is only text, so what was left out of it is noted here.
-_WITHHELD: ContextVar[dict[str, Any] | None] = ContextVar("withheld", default=None)
+
+@dataclass(frozen=True)
+class Withheld:
+    """A global of the user's, for which a script has a stand-in."""
+
+    name: str
+    shown: Any
+    value: Any
 
 
-def definitions_of(name: str, value: Any, seen: set[str]) -> Iterator[str]:
+class Import(str):
+    """A statement that belongs at the top of a script."""
+
+
+Definition = str | Withheld
+
+
+def definitions_of(name: str, value: Any, seen: set[str]) -> Iterator[Definition]:
     if name in seen:
         return
     seen.add(name)
     home = inspect.getmodule(value)
     if isinstance(value, ModuleType):
-        yield f"import {value.__name__}{_alias(name, value)}"
+        yield Import(f"import {value.__name__}{_alias(name, value)}")
     elif _is_data(value):
         yield from _data(name, value)
     elif _is_installed(home) and getattr(home, getattr(value, "__name__", ""), None) is value:
         assert home is not None and value is not None
-        yield f"from {home.__name__} import {value.__name__}{_alias(name, value)}"
+        yield Import(f"from {home.__name__} import {value.__name__}{_alias(name, value)}")
     elif inspect.isfunction(value) or inspect.isclass(value):
         try:
             source = textwrap.dedent(inspect.getsource(value)).strip()
@@ -287,22 +298,20 @@ def _is_data(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str, bytes)
 
 
-def _data(name: str, value: Any) -> Iterator[str]:
+def _data(name: str, value: Any) -> Iterator[Definition]:
     """A global or a variable of a closure may hold anything, so only a plain one is written as it is."""
     variables = [key for key, text in os.environ.items() if text == value]
     shown = _without_data(value)
     if shown == value or repr(value) == "nan":
         yield f"{name} = {number_source(value) if type(value) is float else repr(value)}"
     elif variables:
-        yield "import os"
+        yield Import("import os")
         yield f"{name} = os.environ.get({min(variables)!r}, '')"
     elif isinstance(value, str) and os.path.isabs(value):  # noqa: PTH117  it may not be a path at all
-        yield "import tempfile"
+        yield Import("import tempfile")
         yield f"{name} = tempfile.mkdtemp()  # in place of a path"
     else:
-        if (withheld := _WITHHELD.get()) is not None:
-            withheld[name] = value
-        yield f"{name} = {shown!r}{STAND_IN}"
+        yield Withheld(name, shown, value)
 
 
 def _without_data(value: Any) -> Any:
@@ -313,14 +322,8 @@ def _without_data(value: Any) -> Any:
     return value if is_plain(value) else stand_in(value)
 
 
-def withheld_by[T](write: Callable[[], T]) -> tuple[T, dict[str, Any]]:
-    """What `write` returns, and the real value of each global that it gave a stand-in."""
-    withheld: dict[str, Any] = {}
-    before = _WITHHELD.set(withheld)
-    try:
-        return write(), withheld
-    finally:
-        _WITHHELD.reset(before)
+def withheld_in(definitions: Iterable[Definition]) -> dict[str, Any]:
+    return {each.name: each.value for each in definitions if isinstance(each, Withheld)}
 
 
 def sendable(withheld: Mapping[str, Any]) -> dict[str, Any]:
@@ -328,21 +331,16 @@ def sendable(withheld: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in withheld.items() if not SECRET_NAME.search(name)}
 
 
-def with_real_globals(source: str, loads: Mapping[str, str]) -> str:
-    """`loads` has the expression that reads each one from the file of values."""
-    return re.sub(
-        rf"^(\w+) = .*{STAND_IN}$",
-        lambda line: f"{line[1]} = {loads[line[1]]}" if line[1] in loads else line[0],
-        source,
-        flags=re.MULTILINE,
-    )
-
-
-def imports_apart(pieces: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The imports among those definitions, and the rest."""
-    pieces = list(pieces)
-    imports = [each for each in pieces if each.startswith(("import ", "from "))]
-    return imports, [each for each in pieces if each not in imports]
+def written(definitions: Iterable[Definition], loads: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The imports among them, and the rest. `loads` has the code that reads a global's real value."""
+    imports: list[str] = []
+    rest = []
+    for each in definitions:
+        if isinstance(each, Withheld):
+            rest.append(f"{each.name} = {loads.get(each.name) or f'{each.shown!r}  # a stand-in'}")
+        else:
+            (imports if isinstance(each, Import) else rest).append(each)
+    return list(dict.fromkeys(imports)), list(dict.fromkeys(rest))
 
 
 def names_in(code: CodeType) -> set[str]:

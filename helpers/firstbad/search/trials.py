@@ -1,127 +1,114 @@
-"""Every build of a diagnosis happens here: isolated, counted, and never twice."""
+"""Every build of a diagnosis happens here: in a worker, with a time limit, counted, and never twice."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from firstbad.judge.compare import worst
-from firstbad.judge.expected import Leaves
-from firstbad.judge.outcomes import DIED, NOT_RUN, Failure, Trial
+from firstbad.judge.outcomes import Failure, Verdict
 from firstbad.search.contracts import Backend, Graph, Node, Problem, Wiring
-from firstbad.workers import Died, side_by_side
+from firstbad.workers import Died, Pool
 
 NEARLY_ALL = 0.9  # a build of this share of the operations counts as a full one
-MOST_AT_ONCE = 4
 
 
-def judge(problem: Problem, backend: Backend) -> Trial:
-    """Build and run in this process."""
-    try:
-        expected = list(map(backend.yardstick, problem.expected()))
-    except Exception as error:
-        return Trial("other", failure=Failure.of(error))
-    results: list[Leaves] = []
-    failure = None
-    try:
-        results.extend(problem.run(backend))  # keeps the calls before a failure
-    except Exception as error:
-        failure = Failure.of(error)
-    comparisons = [wanted.compare(actual) for wanted, actual in zip(expected, results, strict=False)]
-    for call, comparison in enumerate(comparisons):
-        if comparison.wrong:
-            return Trial("wrong", comparison, call=call, ran_through=not failure)
-    if failure:
-        return Trial("skipped" if failure.kind == NOT_RUN else "crash", failure=failure, call=len(results))
-    return Trial("clean", worst(comparisons))
+@dataclass(frozen=True)
+class Piece:
+    """Some operations of a graph, yet to be cut out."""
+
+    graph: Graph
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
 
 
-def death(died: Died) -> Trial:
-    return Trial("crash", failure=Failure(DIED, f"the process was killed ({died.cause})"))
+@dataclass(frozen=True)
+class Trial:
+    """One build to judge. It is data, so that any worker can run it."""
+
+    subject: Problem | Piece
+    backend: Backend
+
+    def run(self) -> Verdict:
+        try:
+            problem = self.subject
+            if isinstance(problem, Piece):
+                problem = problem.graph.cut(problem.nodes, problem.outputs)
+            expected = list(map(self.backend.yardstick, problem.expected()))
+        except Exception as error:  # a part that cannot stand alone says nothing about the backend
+            return Verdict("other", failure=Failure.of(error))
+        return replace(Verdict.of(expected, problem.run(self.backend)), remarks=tuple(problem.remarks))
 
 
 @dataclass
-class Lab:
+class Runner:
     backend: Backend
-    say: Callable[[str], None]
+    pool: Pool
+    limit: float  # seconds for a full build
+    limit_of_a_part: float
     builds: int = 0
     full_builds: int = 0
-    settings: ExitStack = field(default_factory=ExitStack)  # hold for every build from now on
+    _known: dict[tuple[Piece, str], Verdict] = field(default_factory=dict)
 
-    def attempt[T](self, works: Sequence[Callable[[], T]], full: bool = False) -> list[T | Died]:
-        self.builds += len(works)
-        self.full_builds += len(works) if full else 0
-        if self.builds > len(works):
-            return side_by_side(works)
-        # The first build shares the compiler's set-up with the warm-up, through the caches on disk.
-        return side_by_side(works, here=self.backend.warm_up)
+    def attempt[T](self, work: Callable[[], T], full: bool = True) -> T | Died:
+        """For a build that gives more than a verdict. `work` is sent, so it must not hold this runner."""
+        return self._run([work], full)[0]
 
-    def meanwhile(self, *searches: Callable[[], Any]) -> list[Any]:
-        """Run searches that make builds of their own, side by side. One may give a Died."""
+    def trial(self, subject: Problem | Piece, backend: Backend | None = None, full: bool = False) -> Verdict:
+        if isinstance(subject, Piece):
+            return self.trials([subject], backend, full)[0]
+        return self.verdict_of(Trial(subject, backend or self.backend).run, full)
 
-        def counted(search: Callable[[], Any]) -> tuple[Any, int, int]:
-            self.builds, self.full_builds = before
-            return search(), self.builds - before[0], self.full_builds - before[1]
-
-        before = self.builds, self.full_builds
-        results = side_by_side([partial(counted, search) for search in searches])
-        found, builds, full = zip(*((x, 0, 0) if isinstance(x, Died) else x for x in results), strict=True)
-        self.builds, self.full_builds = before[0] + sum(builds), before[1] + sum(full)
-        return list(found)
-
-    def trial(self, make: Callable[[], Problem], backend: Backend | None = None, full: bool = False) -> Trial:
-        return self.trials([make], backend, full)[0]
+    def verdict_of(self, work: Callable[[], Verdict], full: bool = True) -> Verdict:
+        return _as_a_verdict(self.attempt(work, full))
 
     def trials(
-        self, makers: Sequence[Callable[[], Problem]], backend: Backend | None = None, full: bool = False
-    ) -> list[Trial]:
-        def work(make: Callable[[], Problem]) -> Trial:
-            try:
-                problem = make()
-            except Exception as error:  # a part that cannot stand alone says nothing about the backend
-                return Trial("other", failure=Failure.of(error))
-            return judge(problem, backend or self.backend)
+        self, pieces: Sequence[Piece], backend: Backend | None = None, full: bool = False
+    ) -> list[Verdict]:
+        backend = backend or self.backend
+        keys = [(piece, repr(backend)) for piece in pieces]
+        if new := [key for key in dict.fromkeys(keys) if key not in self._known]:
+            results = self._run([Trial(piece, backend).run for piece, _ in new], full)
+            self._known.update(zip(new, map(_as_a_verdict, results), strict=True))
+        return [self._known[key] for key in keys]
 
-        results = self.attempt([partial(work, make) for make in makers], full)
-        return [death(each) if isinstance(each, Died) else each for each in results]
+    def has_tried(self, piece: Piece) -> bool:
+        return (piece, repr(self.backend)) in self._known
+
+    def _run(self, works: Sequence[Callable[[], Any]], full: bool) -> list[Any]:
+        self.builds += len(works)
+        self.full_builds += len(works) if full else 0
+        return self.pool.run(works, self.limit if full else self.limit_of_a_part)
 
 
-class Bench:
+def _as_a_verdict(result: Verdict | Died) -> Verdict:
+    return Verdict.of_death(result) if isinstance(result, Died) else result
+
+
+class Pieces:
     """Trials on parts of one graph."""
 
-    def __init__(self, lab: Lab, graph: Graph) -> None:
-        self.lab, self.graph, self.wiring = lab, graph, Wiring(graph)
-        self._known: dict[tuple[Node, ...], Trial] = {}
-        self._at_once = min(os.cpu_count() or 1, MOST_AT_ONCE)
+    def __init__(self, runner: Runner, graph: Graph) -> None:
+        self.runner, self.graph, self.wiring = runner, graph, Wiring(graph)
 
     def is_full(self, nodes: Sequence[Node]) -> bool:
         return len(nodes) >= NEARLY_ALL * len(self.graph.nodes)
 
-    def maker(self, nodes: Sequence[Node]) -> Callable[[], Problem]:
-        return partial(self.graph.cut, nodes, self.wiring.outputs_of(nodes))
+    def of(self, nodes: Sequence[Node]) -> Piece:
+        return Piece(self.graph, tuple(nodes), tuple(self.wiring.outputs_of(nodes)))
 
-    def trial(self, nodes: Sequence[Node]) -> Trial:
-        self._run([tuple(nodes)])
-        return self._known[tuple(nodes)]
+    def trial(self, nodes: Sequence[Node]) -> Verdict:
+        return self.runner.trial(self.of(nodes), full=self.is_full(nodes))
 
     def first(
-        self, candidates: Iterable[Sequence[Node]], accept: Callable[[Trial], Any]
+        self, candidates: Iterable[Sequence[Node]], accept: Callable[[Verdict], Any]
     ) -> list[Node] | None:
         """The first candidate whose trial is accepted. Small ones are tried several at a time."""
-        pending = map(tuple, candidates)
-        while batch := list(islice(pending, self._at_once)):
-            known = self._known.get(batch[0])
-            if not (known and accept(known)) and not any(map(self.is_full, batch)):
-                self._run(batch)
+        pending = iter(candidates)
+        while batch := list(islice(pending, self.runner.pool.size)):
+            is_settled = self.runner.has_tried(self.of(batch[0])) and accept(self.trial(batch[0]))
+            if not (is_settled or any(map(self.is_full, batch))):
+                self.runner.trials(list(map(self.of, batch)))
             for nodes in batch:
                 if accept(self.trial(nodes)):
                     return list(nodes)
         return None
-
-    def _run(self, batch: list[tuple[Node, ...]]) -> None:
-        if new := [nodes for nodes in dict.fromkeys(batch) if nodes not in self._known]:
-            trials = self.lab.trials([self.maker(nodes) for nodes in new], full=self.is_full(new[0]))
-            self._known.update(zip(new, trials, strict=True))

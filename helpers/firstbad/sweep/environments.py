@@ -25,7 +25,10 @@ PYTHONS = ("3.15", "3.14", "3.13", "3.12")  # an environment gets the first that
 ONNX = {"onnx", "onnxscript", "onnxruntime"}
 ALWAYS_PRESENT = {"torch", "transformers", *ONNX}
 # What the helpers import there. tqdm warns without ipywidgets.
-KERNEL_NEEDS = ("click", "ipykernel", "ipywidgets", "jinja2", "matplotlib", "numpy", "pandas", "safetensors")
+KERNEL_NEEDS = (
+    "click", "cloudpickle", "filelock", "ipykernel", "ipywidgets", "jinja2", "matplotlib", "msgspec", "numpy",
+    "pandas", "safetensors", "wrapt",
+)  # fmt: skip
 READY = "firstbad-environment.json"  # written last, so a folder without it is half-built
 
 

@@ -12,7 +12,7 @@ from firstbad.checks import culprit_at
 from firstbad.errors import SetupError
 from firstbad.judge.compare import Comparison, worst
 from firstbad.judge.expected import Leaves
-from firstbad.judge.outcomes import Failure, Trial
+from firstbad.judge.outcomes import Failure, Verdict
 from firstbad.records import Culprit
 from firstbad.subjects.decoding.loops import (
     LOGITS,
@@ -28,10 +28,10 @@ from firstbad.subjects.decoding.loops import (
     token_argument,
     watch,
 )
+from firstbad.subjects.torch.hooks import Place
 from firstbad.subjects.torch.problem import Call, expect
 from firstbad.subjects.torch.shadow import Shadow
 from firstbad.subjects.torch.state import fresh, restoring
-from firstbad.subjects.torch.tape import Place
 
 MOST_OPS = 12
 Readings = dict[Event, Comparison]  # of one step, in order
@@ -39,7 +39,7 @@ Readings = dict[Event, Comparison]  # of one step, in order
 
 @dataclass
 class Result:
-    trial: Trial  # its `call` is the first bad step
+    trial: Verdict  # its `call` is the first bad step
     rows: list[dict[str, Any]]
     culprit: Culprit | None = None
     note: str = ""
@@ -61,7 +61,7 @@ class Decoding:
         outside = failure and not (raised_in and raised_in[1].scope)  # the loop's own, or a bad argument
         if not steps:
             if failure:
-                return Result(Trial("other", failure=failure), [])
+                return Result(Verdict("other", failure=failure), [])
             raise SetupError("The loop never called the model. Call the one that it is given.")
         readings = judge_steps(self.model, self.call, steps, self.layers)
         rows = [
@@ -73,12 +73,14 @@ class Decoding:
         outputs = [each.get(LOGITS) for each in readings]
         if wrong := next((each for each in outputs if each and each.wrong), None):
             first = next(at for at, each in enumerate(readings) if self._first_wrong(each))
-            return Result(Trial("wrong", wrong, call=first), rows, *self._locate(first, readings[first]))
+            return Result(Verdict("wrong", wrong, call=first), rows, *self._locate(first, readings[first]))
         if outside:
-            return Result(Trial("other", failure=failure), [])
+            return Result(Verdict("other", failure=failure), [])
         if failure:
             rows += [{**rows[0], "step": len(steps) - 1, "error": None, "excess": None}] if rows else []
-            return Result(Trial("crash", failure=failure, call=len(steps) - 1), rows, _raiser(steps, failure))
+            return Result(
+                Verdict("crash", failure=failure, call=len(steps) - 1), rows, _raiser(steps, failure)
+            )
         if not all(outputs):
             raise SetupError("The model's output has no axis of tokens, so its steps cannot be compared.")
         if (
@@ -87,7 +89,7 @@ class Decoding:
         ):
             reason = "No step used a cache: each was given the whole text"
             raise SetupError(f"{reason}. Decode at least one token after the prompt, with the cache on.")
-        return Result(Trial("clean", worst(filter(None, outputs))), rows)
+        return Result(Verdict("clean", worst(filter(None, outputs))), rows)
 
     def _locate(self, number: int, by_layer: Readings) -> tuple[Culprit, str]:
         """Decode again, and watch each module of the first bad layer and around the layers."""

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from types import FrameType
@@ -16,12 +16,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from firstbad.checks import Here, Visiting, run_in_bounds
+from firstbad.checks import run_in_bounds
 from firstbad.errors import SetupError
 from firstbad.judge.outcomes import Failure, user_line
+from firstbad.subjects.torch.hooks import EachOperation, Place, each_module, line_of, locating
 from firstbad.subjects.torch.problem import Call
-from firstbad.subjects.torch.state import fresh, own_random_state, restoring, tensors_in
-from firstbad.subjects.torch.tape import Place, line_of, locating
+from firstbad.subjects.torch.state import fresh, restoring, tensors_in
+from firstbad.torch_settings import own_random_state
 
 Loop = Callable[..., Any]  # (model, *args, **kwargs)
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -217,16 +218,10 @@ def noting(model: torch.nn.Module, modules: Collection[str], running: list[Step]
         note("positions", name, given.get("position_ids"))
         note("input", name, _states(given))
 
-    def leave(name: str, _: torch.nn.Module, __: Any, output: Any) -> None:
+    def leave(name: str, output: Any) -> None:
         note("output", name, _states(output))
 
-    with ExitStack() as hooks:
-        for name in modules:
-            module = model.get_submodule(name)
-            hooks.enter_context(
-                module.register_forward_pre_hook(functools.partial(enter, name), with_kwargs=True)
-            )
-            hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
+    with each_module(((name, model.get_submodule(name)) for name in modules), enter, leave, as_given=False):
         yield
 
 
@@ -241,7 +236,7 @@ def watch(
     # Taken now: on some releases the cache is a module too, which `generate` attaches to the model.
     names = {id(module): path for path, module in model.named_modules()}
 
-    def visit(op: Any, args: Any, kwargs: dict[str, Any], here: Here) -> Any:
+    def visit(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal unfinished
         unfinished = str(op.overloadpacket)
         # A CPU raises on the spot, and a GPU must be stopped before its assert.
@@ -259,7 +254,7 @@ def watch(
         steps.append(step := _next_step(steps, by_keyword(model, Call(args, kwargs)).get(name)))
         running.append(step)
         try:
-            with Visiting(visit, here):
+            with EachOperation(visit):
                 output = forward(*args, **kwargs)
         except Exception as error:
             step.raised_in = _where_raised(names, error, unfinished)

@@ -1,7 +1,7 @@
 """The user's whole .onnx file, and its graph as the search cuts it."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import chain
@@ -14,8 +14,9 @@ import onnx
 from firstbad.errors import SetupError
 from firstbad.judge.compare import compare
 from firstbad.judge.leaves import leaves
-from firstbad.judge.outcomes import Failure, Trial
-from firstbad.search.contracts import Backend, Draft, Given, Graph, Node, Problem, inputs_of, needed
+from firstbad.judge.outcomes import Failure
+from firstbad.search.contracts import Backend, Draft, Given, Graph, Node, inputs_of, needed
+from firstbad.search.recipe import Form
 from firstbad.subjects.onnx import onnx_repro
 from firstbad.subjects.onnx.feeds import fitted, in_words, made_up
 from firstbad.subjects.onnx.net import Net, every_node
@@ -34,7 +35,7 @@ STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 
 
 class OnnxModel(OnnxProblem):
-    is_dynamic = False  # an .onnx file needs no word on its shapes
+    form = Form()  # an .onnx file needs no word on its shapes
 
     def __init__(self, path: Path, reference: Path | None, given: Sequence[Any] | None) -> None:
         self._net = net = Net.load(path)
@@ -93,17 +94,8 @@ class OnnxModel(OnnxProblem):
     def graph(self, call: int, backend: Backend) -> Graph:
         return OnnxGraph(self._net, self.reference, self.reference_feeds)
 
-    def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
-        return {}
-
-    def has_module(self, name: str) -> bool:
-        return False
-
-    def called_by(self, module: str) -> Sequence[str]:
-        return ()
-
-    def part(self, module: str) -> Callable[[], Problem]:
-        return lambda: self
+    def weight_count(self) -> int:
+        return sum(each.size for each in self._net.weights.values())
 
 
 def _random_operations(net: Net) -> set[str]:

@@ -3,14 +3,14 @@
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from firstbad.judge.compare import EPSILON, held_dtype
-from firstbad.judge.expected import CloseCalls, Expected, Later, Leaves, Tf32
+from firstbad.judge.expected import CloseCalls, Expected, Later, Leaves, Once, Tf32
 from firstbad.judge.leaves import as_array, leaves
 from firstbad.judge.outcomes import raise_if_of_the_machine
 from firstbad.judge.parts import Spread
@@ -47,10 +47,10 @@ class OnnxProblem:
     def expected(self) -> list[Expected]:
         if self._expected:
             return self._expected
-        nudged = cache(partial(self._nudged, CLOSE_CALL_UNITS))
-        emulated, nudged_hard = cache(self._emulate_tf32), cache(self._nudged_like_tf32)
-        moved = cache(lambda: self._run_reference([Jitter(1), Jitter(-1)]))
-        spread = cache(lambda dtype, tf32: Spread(partial(self._strayed, dtype, tf32)))
+        nudged = Once(partial(self._nudged, CLOSE_CALL_UNITS))
+        emulated, nudged_hard = Once(self._emulate_tf32), Once(self._nudged_like_tf32)
+        moved = Once(lambda: self._run_reference([Jitter(1), Jitter(-1)]))
+        spread = Once(lambda dtype, tf32: Spread(partial(self._strayed, dtype, tf32)))
         ranks = bool(self._decisions & RANKINGS)
 
         def of_call(call: int, plain: Leaves) -> Expected:

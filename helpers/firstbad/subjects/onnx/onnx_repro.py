@@ -1,6 +1,5 @@
 """repro.py for an ONNX graph: a few make_node calls, with seeded values."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from firstbad.judge.outcomes import Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import Check
 from firstbad.search.contracts import Backend, Draft, Node
-from firstbad.search.repro import SEEDS, render_script, split_imports
-from firstbad.search.stand_ins import LONGEST_LIST, numpy_source, sendable, with_real_globals, withheld_by
+from firstbad.search.recipe import Form
+from firstbad.search.repro import SEEDS, render_script
+from firstbad.search.stand_ins import LONGEST_LIST, numpy_source, sendable, withheld_in, written
 from firstbad.subjects.onnx.net import Net
 from firstbad.subjects.onnx.onnx_problem import OnnxProblem
 from firstbad.subjects.onnx.spelling import Speller, exact_source, is_setting, shapes_read_by
@@ -77,7 +77,9 @@ class _Writer:
             for call, feed in enumerate(problem.feeds)
             for key, array in _arrays(feed).items()
         }
-        self.recipe, withheld = withheld_by(lambda: backend.script(False))
+        self.recipe = backend.recipe(Form())
+        self.definitions = self.recipe.standing_alone()
+        withheld = withheld_in(self.definitions)
         scalars = {name: x for name, x in withheld.items() if isinstance(x, int | float | str)}
         self.globals = {name: np.array(value) for name, value in sendable(scalars).items()}
         words = (word for array in arrays if array.dtype == object for word in array.flat)
@@ -146,12 +148,11 @@ class _Writer:
         their_feeds = [{self.pairs[name]: value for name, value in feed.items()} for feed in feeds]
         return OnnxProblem(model, feeds, problem.names, reference, their_feeds, problem.counterparts)
 
-    def _script(self, values: str, stored: Arrays, trial: Trial, check: Check) -> str:
+    def _script(self, values: str, stored: Arrays, trial: Verdict, check: Check) -> str:
         model, reference, rename = self.model, self.reference, self.speller.name
         loads = {name: f"{LOAD}[{name!r}].tolist()" for name in self.globals if name in stored}
-        imports, recipe = split_imports(with_real_globals(self.recipe, loads))
-        helpers, _, recipe = recipe.rpartition("\n\n\n")
-        recipe = re.sub(r"\bcalls\b", "FEEDS", recipe)
+        imports, helpers = written(self.definitions, loads)
+        build = self.recipe.as_a_function("build(model)", {"calls": "FEEDS", "args": "()", "kwargs": "{}"})
         graphs = {"faulty": self.speller.graph(model, {name: name for name in model.weights})}
         ours = same = {rename(name): rename(name) for name in model.inputs}
         if not self.own_reference:
@@ -172,8 +173,7 @@ class _Writer:
             counterparts=None if places == list(range(len(reference.outputs))) else places,
             opsets=dict(model.opsets),
             ir_version=max(model.ir_version, 4),
-            helpers=helpers,
-            recipe=re.sub(r"^compiled = ", "return ", recipe, flags=re.MULTILINE),
+            build="\n\n\n".join([*helpers, build]),
             values_file=VALUES_FILE if stored else None,
         )
 

@@ -179,7 +179,7 @@ def as_tf32(net: Net, truncate: bool) -> Net:
     return replace(net, protos=protos, weights={**net.weights, **CONSTANTS})
 
 
-# Rounding errors made on purpose, as nodes in an ONNX graph. `locate/parts.py` says what they are for.
+# Rounding errors made on purpose, as nodes in an ONNX graph. `judge/parts.py` says what they are for.
 
 NAMES: dict[int, str] = {
     TensorProto.FLOAT: "float32",

@@ -1,25 +1,25 @@
 """The user's whole torch model."""
 
 import copy
-import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 
 from firstbad.errors import SetupError
-from firstbad.judge.leaves import Nothing, Opaque, leaves
-from firstbad.judge.outcomes import CLEARLY_WRONG, Failure, Trial, shorten, user_line
+from firstbad.judge.leaves import Nothing, Opaque, SideEffect, leaves
+from firstbad.judge.outcomes import CLEARLY_WRONG, Failure, Verdict, shorten, user_line
 from firstbad.monitor import monitoring
-from firstbad.search.contracts import Backend, Graph, Problem, module_source
-from firstbad.subjects.torch.problem import INPUT, MOST_NAMED, Call, TorchProblem
+from firstbad.search.contracts import Backend, Graph
+from firstbad.search.recipe import module_source
+from firstbad.subjects.torch.hooks import each_module
+from firstbad.subjects.torch.problem import MOST_NAMED, Call, TorchProblem
 from firstbad.subjects.torch.shadow import Shadow
-from firstbad.subjects.torch.state import fresh, frozen, restoring
+from firstbad.subjects.torch.state import fresh, frozen, private_copy, restoring
 from firstbad.subjects.torch.tape import is_loaded_program
 from firstbad.subjects.torch.tape_graph import TapeGraph
 from firstbad.torch_compat import (
@@ -30,6 +30,8 @@ from firstbad.torch_compat import (
     new_graph_caches,
     not_compiling,
 )
+from firstbad.torch_settings import random_state
+from firstbad.workers import CannotSend
 
 
 @dataclass
@@ -69,7 +71,7 @@ class TorchModel(TorchProblem):
 
     def check_reference(self) -> None:
         """Raise SetupError for a model that no backend could be judged on."""
-        generators = _generators()
+        generators = random_state()[1:]  # Python's own is put back for each run
         try:
             with monitoring(self._note_compiled) as monitor:
                 monitor(compiled_entry())
@@ -83,11 +85,11 @@ class TorchModel(TorchProblem):
                 f"The model fails in eager{at}, with {str(failure).rstrip('.')}. {advice}"
             ) from error
         outputs = [
-            leaf for each in expected for name, leaf in each.eager.items() if not name.startswith(INPUT)
+            leaf for each in expected for name, leaf in each.eager.items() if not isinstance(name, SideEffect)
         ]
         if not self._changed and all(isinstance(leaf, Nothing | Opaque) for leaf in outputs):
             raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
-        if generators != _generators():
+        if generators != random_state()[1:]:
             self.check_repeats()
         # A backend can keep its state out of sight, or freeze it, but the next call shows that.
         if self._python_writes or (self._changed and not self.stateless):
@@ -117,14 +119,26 @@ class TorchModel(TorchProblem):
         changed.model, changed._expected = module, None
         return changed
 
+    def _repeats(self) -> bool:
+        runs = self.run_eager(Shadow(widens=False))
+        again = [{name: frozen(leaf) for name, leaf in found.items()} for found in runs]
+        return Verdict.of(self.expected(), again).outcome == "clean"
+
     def check_repeats(self) -> None:
-        for expected, again in zip(self.expected(), self.run_eager(Shadow()), strict=True):
-            if expected.compare({name: frozen(leaf) for name, leaf in again.items()}).wrong:
-                training = [name or "the model" for name, each in self.model.named_modules() if each.training]
-                advice = "Call model.eval() first." if training else "Pass the random values in as inputs."
-                raise SetupError(
-                    f"The model is random: two eager runs differ, so no backend is to blame. {advice}"
-                )
+        if not self._repeats():
+            is_training = any(each.training for each in self.model.modules())
+            advice = "Call model.eval() first." if is_training else "Pass the random values in as inputs."
+            raise SetupError(
+                f"The model is random: two eager runs differ, so no backend is to blame. {advice}"
+            )
+
+    def check_arrival(self) -> None:
+        """In a fresh process. The model may depend on something that stayed behind."""
+        if not self._repeats():
+            raise CannotSend("it gives another result in a fresh process")
+
+    def weight_count(self) -> int:
+        return sum(each.numel() for each in self.model.parameters())
 
     def notes(self) -> list[str]:
         notes = []
@@ -140,7 +154,7 @@ class TorchModel(TorchProblem):
         return notes
 
     def graph(self, call: int, backend: Backend) -> Graph:
-        return TapeGraph(self, call, backend.traces_as)
+        return TapeGraph(self, call, backend.traits.traces_as)
 
     def has_module(self, name: str) -> bool:
         return not is_loaded_program(self.model)
@@ -157,28 +171,21 @@ class TorchModel(TorchProblem):
     def called_by(self, module: str) -> Sequence[str]:
         return list(dict.fromkeys(visit.name for visit in self._visits[0] if visit.parent == module))
 
-    def part(self, module: str) -> Callable[[], Problem]:
+    def part(self, module: str) -> TorchProblem:
         if not module:
-            return lambda: self
+            return self
         calls = [next((v.call for v in visits if v.name == module), None) for visits in self._visits]
         inner = self.model.get_submodule(module)
+        # An export keeps a buffer that the outermost module replaces, and may lose an inner one's.
+        is_nested = any(name.startswith(f"{module}.") for name in self._changed)
+        calls_of_it = mark_varying(list(filter(None, calls)))
+        part = TorchProblem(_Holder(inner) if is_nested else inner, calls_of_it, stateless=self.stateless)
+        part.starts_afresh = self.starts_afresh
+        return part
 
-        def make() -> Problem:
-            # An export keeps a buffer that the outermost module replaces, and may lose an inner one's.
-            is_nested = any(name.startswith(f"{module}.") for name in self._changed)
-            part = TorchProblem(
-                _Holder(inner) if is_nested else inner,
-                mark_varying(list(filter(None, calls))),
-                stateless=self.stateless,
-            )
-            part.starts_afresh = self.starts_afresh
-            return part
-
-        return make
-
-    def watch_modules(self, backend: Backend) -> Mapping[str, Trial]:
+    def watch_modules(self, backend: Backend) -> Mapping[str, Verdict]:
         try:
-            untouched = copy.deepcopy(self.model)  # the backend may change the model that it is given
+            untouched = private_copy(self.model)  # the backend may change the model that it is given
             with new_graph_caches(), torch.no_grad():
                 model, compiled = self.build(backend)
                 with _visiting(compiled if isinstance(compiled, torch.nn.Module) else model) as visits:
@@ -187,7 +194,7 @@ class TorchModel(TorchProblem):
         except Exception:
             return {}  # this backend does not run the model's modules
         modules = dict(untouched.named_modules())
-        guilty: dict[str, Trial] = {}
+        guilty: dict[str, Verdict] = {}
         for visit in visits:
             try:
                 (expected,) = TorchProblem(modules[visit.name], [visit.call], stateless=True).expected()
@@ -195,7 +202,7 @@ class TorchModel(TorchProblem):
                 continue
             comparison = expected.compare(leaves(visit.output))
             if comparison.wrong and visit.name:
-                guilty.setdefault(visit.name, Trial("wrong", comparison))
+                guilty.setdefault(visit.name, Verdict("wrong", comparison))
         innermost = {
             name: trial for name, trial in guilty.items() if not any(x.startswith(f"{name}.") for x in guilty)
         }
@@ -218,19 +225,15 @@ def _visiting(model: torch.nn.Module) -> Iterator[list[Visit]]:
     running: list[Visit] = []
 
     @torch.compiler.disable
-    def enter(name: str, args: Any, kwargs: Any) -> None:
+    def enter(name: str, _: torch.nn.Module, args: Any, kwargs: Any) -> None:
         running.append(Visit(name, running[-1].name if running else None, fresh(Call(args, kwargs))))
         visits.append(running[-1])
 
     @torch.compiler.disable
-    def leave(output: Any) -> None:
+    def leave(_: str, output: Any) -> None:
         running.pop().output = fresh(output)
 
-    with ExitStack() as hooks:
-        for path, module in getattr(model, "_orig_mod", model).named_modules():
-            before = lambda _, args, kwargs, name=path: enter(name, args, kwargs)  # noqa: E731
-            hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            hooks.enter_context(module.register_forward_hook(lambda _, __, output: leave(output)))
+    with each_module(getattr(model, "_orig_mod", model).named_modules(), enter, leave):
         yield visits
 
 
@@ -246,11 +249,6 @@ def mark_varying(calls: Sequence[Call]) -> list[Call]:
             for each in versions:
                 mark_dynamic(each, dims)
     return calls
-
-
-def _generators() -> Any:
-    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state().tolist(), cuda, pickle.dumps(np.random.get_state())
 
 
 # A model that comes compiled, in whole or in part: the plain model inside it, and the settings it had.

@@ -12,19 +12,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.judge.compare import EPSILON, Comparison, worst
 from firstbad.judge.expected import OF_THE_LARGEST, compare_narrow
-from firstbad.judge.outcomes import Failure, Trial, shorten
+from firstbad.judge.outcomes import Failure, Verdict, shorten
 from firstbad.judge.parts import NO_DIGITS
+from firstbad.subjects.torch.hooks import EachCall, Place, locating
 from firstbad.subjects.torch.problem import TorchProblem
 from firstbad.subjects.torch.program import aten_name
 from firstbad.subjects.torch.shadow import Shadow, has_shadow
 from firstbad.subjects.torch.state import fresh, restoring
-from firstbad.subjects.torch.tape import Place, function_name, locating, nested_leaves
+from firstbad.subjects.torch.tape import function_name, nested_leaves
 
 SAMPLE = 1 << 18  # elements kept of each of the original's results
 JUMP = 4.0  # an operation is a suspect when its error is this many times what it was given
@@ -53,28 +53,22 @@ class Taint:
 
 @dataclass
 class Trace:
-    trial: Trial = Trial("clean")
+    trial: Verdict = Verdict("clean")
     operations: list[Operation] = field(default_factory=list)
     culprit: Operation | None = None
     near_ties: int = 0
     suspects: list[Operation] = field(default_factory=list)  # each jump, harmful or not
 
 
-class _Pairing(TorchFunctionMode):
-    def __init__(self, visit: Callable[..., Any], here: Callable[[], Place], counts: Counter[Any]) -> None:
-        super().__init__()
-        self._visit, self._here, self._counts = visit, here, counts
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, place = function_name(function), self._here()
-        self._counts[name, place] += 1
-        key = name, place, self._counts[name, place]
-        return self._visit(key, _tensors((args, kwargs or {})), lambda: function(*args, **(kwargs or {})))
-
-
 @contextmanager
 def _paired(model: torch.nn.Module, visit: Callable[..., Any], counts: Counter[Any]) -> Iterator[None]:
-    with torch.no_grad(), locating(model, sys._getframe(2)) as here, _Pairing(visit, here, counts):
+    def with_a_key(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, place = function_name(function), here()
+        counts[name, place] += 1
+        key = name, place, counts[name, place]
+        return visit(key, _tensors((args, kwargs)), lambda: function(*args, **kwargs))
+
+    with torch.no_grad(), locating(model, sys._getframe(2)) as here, EachCall(with_a_key):
         yield
 
 
@@ -112,9 +106,11 @@ def record_original(problem: TorchProblem) -> Original:
     return original
 
 
-class Follower:
-    """Runs inside one trial."""
+def follow(original: Original, problem: TorchProblem, backend: Any) -> Trace:
+    return _Follower(original, backend.dtype).follow(problem, backend)
 
+
+class _Follower:
     def __init__(self, original: Original, dtype: str) -> None:
         self.trace = Trace()
         self._original, self._dtype = original, dtype
@@ -130,12 +126,12 @@ class Follower:
                 with _paired(narrow, self._visit, counts):
                     output = narrow(*call.args, **call.kwargs)
             except Exception as error:
-                self.trace.trial = Trial("crash", failure=Failure.of(error), call=number)
+                self.trace.trial = Verdict("crash", failure=Failure.of(error), call=number)
                 self.trace.culprit = self._raised
                 break
             found = problem.leaves_of(output, call, {}, {})
             comparison = backend.yardstick(expected).compare(found)
-            self.trace.trial = Trial("wrong" if comparison.wrong else "clean", comparison, call=number)
+            self.trace.trial = Verdict("wrong" if comparison.wrong else "clean", comparison, call=number)
             if comparison.wrong:
                 reaching = {each for x in _tensors(list(found.values())) for each in self._taint(x).blamed}
                 self.trace.culprit = min(reaching or self.trace.suspects, key=lambda x: x.index, default=None)

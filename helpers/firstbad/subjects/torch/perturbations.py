@@ -196,7 +196,7 @@ def is_plain(value: Any) -> bool:
     )
 
 
-# Rounding errors made on purpose, in the float64 shadow. `locate/parts.py` says what they are for.
+# Rounding errors made on purpose, in the float64 shadow. `judge/parts.py` says what they are for.
 
 # These only move values, and round nothing.
 MOVES = {

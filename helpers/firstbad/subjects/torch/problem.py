@@ -6,7 +6,6 @@ import random
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -14,16 +13,18 @@ import numpy as np
 import torch
 
 from firstbad.errors import SetupError
-from firstbad.judge.expected import AFTER_THE_CALL, CloseCalls, Expected, Later, Leaves, Tf32
-from firstbad.judge.leaves import Nothing, Opaque, as_array, is_array, leaves
+from firstbad.judge.expected import CloseCalls, Expected, Later, Leaves, Once, Tf32
+from firstbad.judge.leaves import Input, Nothing, Opaque, SideEffect, State, as_array, is_array, leaves
 from firstbad.judge.parts import Spread
 from firstbad.search.contracts import Backend
+from firstbad.search.recipe import Form
 from firstbad.subjects.torch.perturbations import REACHES, Nudge, Shake
 from firstbad.subjects.torch.shadow import Shadow, has_shadow
 from firstbad.subjects.torch.state import (
     PythonState,
     fresh,
     frozen,
+    private_copy,
     restoring,
     state_of,
     tensors_in,
@@ -32,6 +33,7 @@ from firstbad.subjects.torch.state import (
     watch_plain_inputs,
 )
 from firstbad.torch_compat import (
+    crashes_are_raised,
     dynamic_dims,
     forget_compile_threads,
     mark_dynamic,
@@ -39,10 +41,10 @@ from firstbad.torch_compat import (
     not_compiling,
     unmark,
 )
-from firstbad.workers import can_fork
+from firstbad.workers import runs_in_place
 
-STATE, INPUT = f"{AFTER_THE_CALL}model.", AFTER_THE_CALL
-OVERWRITE = f"{AFTER_THE_CALL}a write to the output of the call before"
+AFTER = "after the call, "
+OVERWRITE = SideEffect(f"{AFTER}a write to the output of the call before")
 MOST_NAMED = 8
 
 
@@ -105,8 +107,7 @@ class TorchProblem:
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
-        loud = torch._dynamo.config.patch(suppress_errors=False)  # or a crash would fall back to eager
-        with restoring(self.model), new_graph_caches(), loud, torch.no_grad():
+        with restoring(self.model), new_graph_caches(), crashes_are_raised(), torch.no_grad():
             own = set() if self.stateless else state_of(self.model).keys() - self._changed
             before = random.getstate()
             model, compiled = self.build(backend)
@@ -120,18 +121,25 @@ class TorchProblem:
                     unmark(call.tensors().values())
                 changes = call.watch()
                 output = compiled(*call.args, **call.kwargs)
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()  # or this call's error would be raised later
                 state, changed = _state(model, compiled), {} if self.stateless else changes()
                 out_of_sight = self._out_of_sight(backend)
                 found = self.leaves_of(
                     output, call, {k: x for k, x in state.items() if k not in out_of_sight}, changed
                 )
-                found = {k: x for k, x in found.items() if k in wanted.eager or not k.startswith(INPUT)}
-                found |= {k: x for k, x in wanted.eager.items() if _state_in(k, out_of_sight)}
-                if backend.flattens:
+                found = {k: x for k, x in found.items() if k in wanted.eager or not isinstance(k, SideEffect)}
+                hidden = [
+                    path for name in out_of_sight if (path := State(f"{AFTER}model.{name}")) in wanted.eager
+                ]
+                found |= {path: wanted.eager[path] for path in hidden}
+                if backend.traits.flattens:
                     found = self._with_eagers_names(output, found, wanted.eager, backend)
-                found |= {f"{AFTER_THE_CALL}a write to model.{x}": "a write" for x in written(state)}
+                found |= {State(f"{AFTER}a write to model.{x}"): "a write" for x in written(state)}
                 found |= {
-                    f"{INPUT}a write to {x}": "a write" for x in changed if INPUT + x not in wanted.eager
+                    Input(f"{AFTER}a write to {x}"): "a write"
+                    for x in changed
+                    if AFTER + x not in wanted.eager
                 }
                 if is_overwritten() and not self._reuses_outputs:
                     found[OVERWRITE] = "a write"
@@ -140,13 +148,13 @@ class TorchProblem:
 
     def _out_of_sight(self, backend: Backend) -> set[str]:
         """The state that this build does not show. Only the outputs of later calls can judge it."""
-        if "exporting" not in backend.traces_as or self.stateless:
+        if "exporting" not in backend.traits.traces_as or self.stateless:
             return set()
         registered = chain(
             self.model.named_buffers(remove_duplicate=False),
             self.model.named_parameters(remove_duplicate=False),
         )
-        names = self._changed - (set() if backend.hides_state else dict(registered).keys())
+        names = self._changed - (set() if backend.traits.hides_state else dict(registered).keys())
         if names:
             listed = ", ".join(sorted(names)[:MOST_NAMED])
             self._remark(f"The build does not show the state {listed}, so the next call's outputs judge it.")
@@ -159,17 +167,17 @@ class TorchProblem:
         self, output: Any, found: Leaves, eager: Leaves, backend: Backend
     ) -> dict[str, Any]:
         """Match a flat list of tensors by position. Any other output must have eager's own names."""
-        effects = {name: leaf for name, leaf in found.items() if name.startswith(INPUT)}
+        effects = {name: leaf for name, leaf in found.items() if isinstance(name, SideEffect)}
         outputs = {name: leaf for name, leaf in found.items() if name not in effects}
-        names = [name for name in eager if not name.startswith(INPUT)]
+        names = [name for name in eager if not isinstance(name, SideEffect)]
         if list(map(_words, outputs)) == list(map(_words, names)):  # as with a dict in place of a dataclass
             return dict(zip(names, outputs.values(), strict=True)) | effects
         listed = output if type(output) in (list, tuple) else [output]
         is_flat = all(is_array(x) or isinstance(x, int | float | str | None) for x in listed)
-        if not is_flat or (outputs.keys() < set(names) and not backend.drops_constants):
+        if not is_flat or (outputs.keys() < set(names) and not backend.traits.drops_constants):
             return dict(found)
         choices = [names, [name for name in names if not isinstance(eager[name], Nothing)]]
-        if backend.drops_constants:
+        if backend.traits.drops_constants:
             choices.append([name for name in names if is_array(eager[name])])
         kept = next((each for each in choices if len(each) == len(outputs)), None)
         if kept is None:
@@ -187,8 +195,12 @@ class TorchProblem:
         found = (item for each in self.expected() for item in each.eager.items())
         return list(dict.fromkeys(f"{name} ({leaf})" for name, leaf in found if isinstance(leaf, Opaque)))
 
+    def to_change(self) -> torch.nn.Module:
+        """A worker's model is a copy already."""
+        return private_copy(self.model) if runs_in_place() else self.model
+
     def build(self, backend: Backend) -> tuple[torch.nn.Module, Callable[..., Any]]:
-        model = self.model if can_fork() else copy.deepcopy(self.model)  # a fork is its own copy
+        model = self.to_change()
         forget_compile_threads()
         example = fresh(self.example())
         given = {
@@ -206,11 +218,12 @@ class TorchProblem:
         return next(filter(is_general, self.calls), self.calls[0])
 
     @property
-    def is_dynamic(self) -> bool:
-        return any(map(dynamic_dims, self.example().tensors().values()))
+    def form(self) -> Form:
+        example = self.example()
+        return Form(any(map(dynamic_dims, example.tensors().values())), bool(example.kwargs))
 
     def dynamic_shapes(self, call: Call) -> Any:
-        if not self.is_dynamic:
+        if not self.form.is_dynamic:
             return None
         shapes = torch.export.ShapesCollection()
         for tensor in call.tensors().values():
@@ -226,9 +239,11 @@ class TorchProblem:
             found = dict(zip(self.names, found.values(), strict=True))
         if self.stateless:
             return found
-        effects = {STATE + name: state[name] for name in sorted(self._changed) if name in state}
-        effects |= {INPUT + name: x for name, x in (call.tensors() | changed).items()}
-        return found | {path: leaf for name, x in effects.items() for path, leaf in leaves(x, name).items()}
+        effects: list[Any] = [(State, f"model.{x}", state[x]) for x in sorted(self._changed) if x in state]
+        effects += [(Input, name, x) for name, x in (call.tensors() | changed).items()]
+        for kind, name, value in effects:
+            found |= {kind(path): leaf for path, leaf in leaves(value, AFTER + name).items()}
+        return found
 
 
 def cast(
@@ -249,10 +264,6 @@ def _state(model: torch.nn.Module, compiled: Any) -> dict[str, torch.Tensor]:
     return state_of(model) | (state_of(compiled) if isinstance(compiled, torch.nn.Module) else {})
 
 
-def _state_in(leaf: str, names: set[str]) -> bool:
-    return leaf.startswith(STATE) and leaf.removeprefix(STATE) in names
-
-
 def _words(name: str) -> list[str]:
     return re.findall(r"[^\[\].']+", name)
 
@@ -264,7 +275,7 @@ Run = Callable[[Shadow], Iterable[Leaves]]  # yields the leaves of each call, wh
 
 
 def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
-    @cache
+    @Once
     def is_unchanged() -> bool:
         """A backend may have changed the model since. Then any later run would excuse its very fault."""
         try:
@@ -273,18 +284,18 @@ def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
             return False
         return all(map(_repeats, again, expected))
 
-    @cache
+    @Once
     def nudged() -> list[list[Leaves]]:
         runs: list[list[Leaves]] = []
         # The other way may lead out of range, and then it is not one that a backend took unnoticed.
-        for nudge in NUDGES if shadow.made_decisions and is_unchanged() else ():
+        for nudge in NUDGES if made_decisions and is_unchanged() else ():
             with contextlib.suppress(Exception):
                 runs.append(list(map(_frozen, run(Shadow(nudge, tf32)))))
         return runs
 
-    emulated = cache(lambda tf32: expect(run, tf32))
+    emulated = Once(lambda tf32: expect(run, tf32))
 
-    @cache
+    @Once
     def spread(dtype: str) -> Spread:
         return Spread(lambda seed, sign: _strayed(run, tf32, Shake(seed, sign, dtype), expected))
 
@@ -293,23 +304,24 @@ def expect(run: Run, tf32: Tf32 | None = None) -> list[Expected]:
         return Expected(
             _frozen(found),
             {name: frozen(shadow.of(leaf)) for name, leaf in found.items()},
-            lambda: CloseCalls([calls[call] for calls in nudged()], shadow.ranks, judges),
+            lambda: CloseCalls([calls[call] for calls in nudged()], ranks, judges),
             lambda name, dtype: spread(dtype).estimates((call, name)),
             lambda tf32: emulated(tf32)[call] if is_unchanged() else None,
         )
 
     shadow = Shadow(None, tf32)
     expected = [of_call(call, found) for call, found in enumerate(run(shadow))]
+    made_decisions, ranks = shadow.made_decisions, shadow.ranks
     return expected
 
 
 def expect_of_a_piece(run: Run) -> list[Expected]:
     """Most pieces agree with eager so closely that their shadow, which costs twice as much, is never run."""
     eager = list(map(_frozen, run(Shadow(widens=False))))
-    shadowed = cache(lambda: expect(run))
+    shadowed = Once(lambda: expect(run))
 
     def of_call(call: int) -> Expected:
-        @cache
+        @Once
         def full() -> Expected:
             found = shadowed()[call]
             return found if _repeats(eager[call], found) else Expected(eager[call], eager[call])

@@ -18,6 +18,7 @@ import torch
 
 from firstbad.search.stand_ins import LONGEST_LIST, is_plain, numpy_source, stand_in
 from firstbad.subjects.torch.tape import Ref, Size, Step, Tape, nested_leaves, nested_map
+from firstbad.torch_compat import OpOverload, OpPacket
 
 LONGEST_LINE = 96
 RESERVED = {
@@ -196,7 +197,7 @@ def aten_name(name: str) -> str | None:
 
 
 def op_name(step: Step) -> str:
-    if isinstance(step.function, torch._ops.OpOverload):
+    if isinstance(step.function, OpOverload):
         return str(step.function.overloadpacket)
     return aten_name(step.name) or (step.lowered[-1] if step.lowered else f"aten.{step.name.strip('_')}")
 
@@ -234,7 +235,7 @@ class Speller:
         return f"{args[0]}.{name}({', '.join(args[1:] + kwargs)})"
 
     def _function(self, function: Any) -> str:
-        if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(function, OpOverload | OpPacket):
             return f"torch.ops.{function}"
         name = function.__name__
         for prefix, home in HOMES.items():
@@ -286,7 +287,7 @@ class Speller:
 
 
 def _is_method(function: Any) -> bool:
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(function, OpOverload | OpPacket):
         return False
     owner = getattr(function, "__objclass__", None)
     return owner is torch._C.TensorBase or getattr(function, "__module__", None) == "torch._tensor"

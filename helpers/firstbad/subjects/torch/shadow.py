@@ -26,7 +26,7 @@ from firstbad.subjects.torch.perturbations import (
     is_decision,
     is_plain,
 )
-from firstbad.torch_compat import named_arguments
+from firstbad.torch_compat import OpOverload, named_arguments
 
 aten = torch.ops.aten
 WIDER = {
@@ -107,7 +107,7 @@ class Shadow(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):  # torch.cond and its kind
+        if not isinstance(op, OpOverload):  # torch.cond and its kind
             result = op(*args, **kwargs)
             for tensor in self._new_in(result, (args, kwargs)) if self._widens else ():
                 self._settle(tensor, self._guess(tensor, (args, kwargs)))

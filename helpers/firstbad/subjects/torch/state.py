@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from firstbad.judge.leaves import children, parts
+from firstbad.torch_compat import registered_in
 
 
 def tensors_in(value: Any, name: str) -> dict[str, torch.Tensor]:
@@ -41,7 +42,7 @@ def state_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     state: dict[str, torch.Tensor] = {}
     for path, module in model.named_modules():
         prefix = f"{path}.".replace("_orig_mod.", "").lstrip(".")
-        own = {**module._parameters, **module._buffers, **vars(module)}
+        own = {name: x for table in (*registered_in(module), vars(module)) for name, x in table.items()}
         state |= {prefix + name: value for name, value in own.items() if isinstance(value, torch.Tensor)}
     return state
 
@@ -135,8 +136,15 @@ def restoring(model: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
                 tensor.data.copy_(before)
 
 
-def own_random_state() -> Any:
-    return torch.random.fork_rng(devices=None if torch.cuda.is_initialized() else [])
+def private_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """For a build to change. It shares only the attributes that cannot be copied, such as a lock."""
+    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in model.modules()}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            with suppress(Exception):
+                value = copy.deepcopy(value, twins)
+            vars(twins[id(module)])[name] = value
+    return twins[id(model)]
 
 
 def same(a: Any, b: Any) -> bool:

@@ -4,95 +4,25 @@ The tape is independent of every tracer under test, so it exists for models that
 through graph breaks. It holds the calls as the user wrote them, which lets a repro read like their code.
 """
 
-import linecache
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from math import prod
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.judge.outcomes import user_line
 from firstbad.search.stand_ins import literals_in
+from firstbad.subjects.torch.hooks import EachCall, EachOperation, Place, locating
 from firstbad.subjects.torch.problem import Call
-from firstbad.subjects.torch.shadow import written_by
 from firstbad.subjects.torch.state import fresh, restoring, state_of, tensors_in
 from firstbad.torch_compat import not_compiling
-
-# Where a running operation comes from: its modules, and the line of the user's code.
-
-# Not resolved: a kernel reaches the package through a link, and its frames name the link.
-NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
-STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
-
-@dataclass(frozen=True)
-class Place:
-    scope: tuple[str, ...]  # the running modules, outermost first
-    source: str | None
-    code: str
-
-    @property
-    def module(self) -> str:
-        return self.scope[-1] if self.scope else ""
-
-
-@contextmanager
-def locating(
-    model: torch.nn.Module | None, outermost: FrameType | None = None
-) -> Iterator[Callable[[], Place]]:
-    """Yields a function that says where the model is now. Lines from `outermost` outwards do not count."""
-    scope: list[str] = []
-
-    def leave(*_: Any) -> None:
-        scope.pop()
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules() if model is not None else ():
-            if not isinstance(module, torch.jit.ScriptModule):
-                enter = lambda *_, name=name: scope.append(name)  # noqa: E731
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        yield lambda: Place(tuple(scope), *_caller(outermost))
-
-
-def _caller(outermost: FrameType | None) -> tuple[str | None, str]:
-    """The innermost line of the user's code or, in a model made of torch.nn's modules alone, of those."""
-    frame: FrameType | None = sys._getframe(1)
-    found = None
-    while frame and frame is not outermost:
-        file = frame.f_code.co_filename
-        if is_users(file):
-            found = frame
-            break
-        if found is None and "/nn/modules/" in file:
-            found = frame
-        frame = frame.f_back
-    return line_of(found, found.f_lineno) if found else (None, "")
-
-
-def line_of(frame: FrameType, line: int) -> tuple[str, str]:
-    file = frame.f_code.co_filename
-    return f"{file}:{line}", linecache.getline(file, line).strip()
-
-
-def is_users(file: str) -> bool:
-    if file.startswith(("<ipython", "<stdin", "<string")):
-        return True
-    return not file.startswith(NOT_THE_USERS) and (
-        not file.startswith(STANDARD_LIBRARY) or "-packages/" in file
-    )
-
+from firstbad.torch_settings import autocast_now
 
 # These hand a tensor's value to Python, where a tracer cannot follow.
 READS_VALUE = {
@@ -166,27 +96,7 @@ def nested_leaves(value: Any) -> list[Any]:
     return found
 
 
-class _Primitives(TorchDispatchMode):
-    """Notes what one torch call comes down to."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, before_write: Callable[[Any], None]) -> None:
-        super().__init__()
-        self.ops: list[Any] = []
-        self.written: list[torch.Tensor] = []
-        self._before_write = before_write
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(op, torch._ops.OpOverload):
-            self.ops.append(op)
-            for tensor in written_by(op, args, kwargs or {}):
-                self._before_write(tensor)
-                self.written.append(tensor)
-        return op(*args, **(kwargs or {}))
-
-
-class _Recorder(TorchFunctionMode):
+class _Recorder:
     def __init__(
         self,
         model: torch.nn.Module,
@@ -194,7 +104,6 @@ class _Recorder(TorchFunctionMode):
         before_write: Callable[[Any], None],
         here: Callable[[], Place],
     ) -> None:
-        super().__init__()
         self.tape = Tape()
         self._here = here
         self.place: Place | None = None  # set from the metadata of a loaded program
@@ -224,15 +133,25 @@ class _Recorder(TorchFunctionMode):
             self.tape.held[self._name(value, hint).name] = value if known else fresh(value)
         return Ref(self.names[value])
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function_name(function)
-        referred = nested_map(self._refer, (args, kwargs))
-        with _Primitives(self._before_write) as primitives:
+    def visit(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, referred = function_name(function), nested_map(self._refer, (args, kwargs))
+        ops: list[Any] = []
+        written: list[torch.Tensor] = []
+
+        def run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            ops.append(op)
+            return op(*args, **kwargs)
+
+        def before_write(tensor: torch.Tensor) -> None:
+            self._before_write(tensor)
+            written.append(tensor)
+
+        with EachOperation(run, before_write):
             result = function(*args, **kwargs)
-        storages = (self._storages.get(each.untyped_storage()) for each in primitives.written)
+        storages = (self._storages.get(each.untyped_storage()) for each in written)
         writes = tuple(dict.fromkeys(filter(None, storages)))
         makes_tensors = any(isinstance(each, torch.Tensor) for each in nested_leaves(result))
-        changes_nothing = args and result is args[0] and not primitives.ops and name != "contiguous"
+        changes_nothing = args and result is args[0] and not ops and name != "contiguous"
         if (makes_tensors or writes or name in READS_VALUE) and not changes_nothing:
             made = nested_map(lambda x: self._name(x, name) if isinstance(x, torch.Tensor) else None, result)
             step = Step(
@@ -241,8 +160,8 @@ class _Recorder(TorchFunctionMode):
                 referred[1],
                 result=made if makes_tensors else None,
                 writes=writes,
-                lowered=tuple(dict.fromkeys(str(op.overloadpacket) for op in primitives.ops)),
-                is_view=all(op.is_view for op in primitives.ops) and name not in READS_VALUE,
+                lowered=tuple(dict.fromkeys(str(op.overloadpacket) for op in ops)),
+                is_view=all(op.is_view for op in ops) and name not in READS_VALUE,
                 autocast=autocast_now(),
                 place=self.place or self._here(),
                 literals=self._literals(nested_leaves(referred)),
@@ -261,11 +180,6 @@ class _Recorder(TorchFunctionMode):
             found |= wanted & literals_in(frame.f_code)
             frame = frame.f_back
         return frozenset(found)
-
-
-def autocast_now() -> tuple[str, torch.dtype] | None:
-    device = next((each for each in ("cuda", "cpu") if torch.is_autocast_enabled(each)), None)
-    return (device, torch.get_autocast_dtype(device)) if device else None
 
 
 class _LoadedProgram(torch.fx.Interpreter):
@@ -287,7 +201,7 @@ def record(model: torch.nn.Module, call: Call) -> Tape:
     with restoring(model) as before_write, torch.no_grad(), locating(model, sys._getframe()) as here:
         recorder = _Recorder(model, call, before_write, here)
         before = state_of(model)
-        with not_compiling(), recorder:
+        with not_compiling(), EachCall(recorder.visit):
             if is_loaded_program(model):
                 flat = torch.utils._pytree.tree_leaves((call.args, call.kwargs))
                 output = _LoadedProgram(model, recorder).run(*flat, enable_io_processing=False)

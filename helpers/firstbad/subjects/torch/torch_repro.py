@@ -11,24 +11,25 @@ from typing import Any
 import torch
 
 from firstbad.judge.leaves import as_array
-from firstbad.judge.outcomes import Trial
+from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import Check
 from firstbad.search.contracts import Backend, Draft, Node
-from firstbad.search.repro import SEEDS, render_script, split_imports
+from firstbad.search.recipe import Form, Recipe
+from firstbad.search.repro import SEEDS, render_script
 from firstbad.search.stand_ins import (
+    Definition,
     definitions_of,
-    imports_apart,
     number_source,
     sendable,
     sketch,
-    with_real_globals,
-    withheld_by,
+    withheld_in,
+    written,
 )
 from firstbad.subjects.torch.problem import Call, TorchProblem
 from firstbad.subjects.torch.program import Program, Speller, stand_in_for
-from firstbad.subjects.torch.settings import changed_settings
 from firstbad.subjects.torch.tape import nested_leaves
 from firstbad.torch_compat import custom_op_kernels
+from firstbad.torch_settings import changed_settings
 
 VALUES_FILE = "values.pt"
 LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True)'
@@ -43,9 +44,9 @@ def drafts(
     nodes: Sequence[Node],
     writes: bool,
 ) -> Iterator[Draft]:
-    (recipe, (kernel_imports, kernels)), withheld = withheld_by(
-        lambda: (backend.script(any(dynamic.values())), _custom_ops(nodes))
-    )
+    recipe = backend.recipe(Form(any(dynamic.values())))
+    definitions, kernels = recipe.standing_alone(), _custom_ops(nodes)
+    withheld = withheld_in([*definitions, *kernels])
     globals_ = sendable(withheld)
 
     def draft(seed: int, real: dict[str, Any]) -> Draft:
@@ -61,16 +62,16 @@ def drafts(
             names["stored"] = real
             exec(model.replace(LOAD, "stored"), names)
             module, calls = names["make"]()
-            return TorchProblem(module, [Call(args) for args in calls], stateless=backend.stateless)
+            return TorchProblem(module, [Call(args) for args in calls], stateless=backend.traits.stateless)
 
-        def script(trial: Trial, check: Check) -> str:
+        def script(trial: Verdict, check: Check) -> str:
             made, loads = problem(), {name: f'{LOAD}["{name}"]' for name in globals_ if name in real}
-            imports, build = _build_source(with_real_globals(recipe, loads), list(dynamic.values()))
+            imports, helpers = written(definitions, loads)
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
             if "F." in model:
                 imports.append("import torch.nn.functional as F")
-            setting_imports, settings = split_imports("\n".join(changed_settings()))
-            own_ops = [with_real_globals(each, loads) for each in kernels]
+            kernel_imports, own_ops = written(kernels, loads)
+            setting_imports, settings = changed_settings()
             return render_script(
                 "torch.jinja",
                 trial,
@@ -79,8 +80,9 @@ def drafts(
                 nodes,
                 imports=imports + kernel_imports + setting_imports,
                 private=[x for x in nested_leaves([withheld, program.withheld]) if isinstance(x, str)],
-                model="\n\n\n".join(filter(None, [settings, *own_ops, model])),
-                build=build,
+                model="\n\n\n".join(filter(None, ["\n".join(settings), *own_ops, model])),
+                build="\n\n\n".join([*helpers, _build_source(recipe, list(dynamic.values()))]),
+                on_a_gpu=any(each.is_cuda for each in values[0].values()),
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),
                 writes=writes,
                 values_file=VALUES_FILE if real else None,
@@ -106,15 +108,15 @@ def _detached(value: Any) -> Any:
     return value.detach().cpu().contiguous().clone() if isinstance(value, torch.Tensor) else value
 
 
-def _custom_ops(nodes: Sequence[Node]) -> tuple[list[str], list[str]]:
-    """The imports and the source of the user's own operations, without which the script cannot run."""
-    pieces: list[str] = []
+def _custom_ops(nodes: Sequence[Node]) -> list[Definition]:
+    """The user's own operations, without which the script cannot run."""
+    pieces: list[Definition] = []
     seen = {"torch"}
     for name in dict.fromkeys(op for node in nodes for op in node.lowered):
         for kernel in custom_op_kernels(name):
             seen.discard(kernel.__name__)  # fake kernels are often all named _
             pieces += definitions_of(kernel.__name__, kernel, seen)
-    return imports_apart(pieces)
+    return pieces
 
 
 def _save(real: dict[str, Any], folder: Path) -> str:
@@ -170,22 +172,14 @@ def _with_stand_ins(program: Program, seed: int, real: dict[str, Any]) -> str:
     return ast.unparse(ast.parse(forward)) + "\n"
 
 
-def _build_source(recipe: str, dynamic: list[list[int]]) -> tuple[list[str], str]:
-    imports, recipe = split_imports(recipe)
-    helpers, _, recipe = recipe.rpartition(
-        "\n\n\n"
-    )  # functions that the recipe defines stay at the top level
-    recipe = re.sub(r", kwargs=kwargs|, \*\*kwargs", "", recipe)
-    if "dynamic_shapes" in recipe:
-        each = ["{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}" for dims in dynamic]
-        recipe = f"dynamic_shapes = ({', '.join(each)}{',' * (len(each) == 1)})\n{recipe}"
-    if re.search(r"\bcalls\b", recipe):
-        recipe = f"calls = [(each, {{}}) for each in make()[1]]\n{recipe}"
-    if re.search(r"\bkwargs\b", recipe):
-        recipe = f"kwargs = {{}}\n{recipe}"
-    last = re.sub(r"^compiled = (.*)\Z", r"return \1", recipe, flags=re.MULTILINE)
-    body = textwrap.indent(last if last != recipe else f"{recipe}\nreturn compiled", "    ")
-    return imports, f"{helpers}\n\n\ndef build(model, args):\n{body}".lstrip()
+def _build_source(recipe: Recipe, dynamic: list[list[int]]) -> str:
+    each = ["{" + ", ".join(f"{dim}: torch.export.Dim.AUTO" for dim in dims) + "}" for dims in dynamic]
+    inputs = {
+        "kwargs": "{}",
+        "dynamic_shapes": f"({', '.join(each)}{',' * (len(each) == 1)})",
+        "calls": "[(each, {}) for each in make()[1]]",
+    }
+    return recipe.as_a_function("build(model, args)", inputs)
 
 
 def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:

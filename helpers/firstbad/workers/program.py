@@ -1,0 +1,268 @@
+"""What the user's program has changed in this process, for a fresh one to change too.
+
+A fresh process imports each library as it is installed. Without the program's patches, registrations and
+changed globals, it would judge another model than the user's, or another compiler.
+"""
+
+import contextlib
+import functools
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, is_dataclass
+from importlib import import_module
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from firstbad.workers import CannotSend
+
+NEVER_THE_USERS = {"torch", "firstbad", *sys.stdlib_module_names} - {"__main__"}
+NEAR_TORCH = ("torch", "onnx", "polygraphy", "tensorrt")  # the starts of package names
+WRAPPERS = (MethodType, staticmethod, classmethod)
+PLAIN = (int, float, complex, str, bytes, type(None))
+Address = tuple[str, ...]  # the attributes that lead from a module to a class or a table in it
+_originals: dict[tuple[str, str], Any] = {}  # what the patches in this worker have replaced
+_files: dict[str, str] = {}  # of the user's modules, which may be on no path
+
+
+@functools.cache
+def _holds_packages(folder: Path) -> bool:
+    return folder.name.endswith("-packages") or any(folder.glob("*.dist-info"))
+
+
+@functools.cache
+def _is_users_file(name: str, file: str) -> bool:
+    path = Path(file).absolute()
+    root = path.parents[min(name.count(".") + (path.stem == "__init__"), len(path.parents) - 1)]
+    return not (_holds_packages(root) or path.is_relative_to(sysconfig.get_path("stdlib")))
+
+
+def _is_users_module(name: Any) -> bool:
+    if name == "__main__" or str(name).startswith("firstbad.fixes."):
+        return True
+    if not isinstance(name, str) or (module := sys.modules.get(name)) is None:
+        return False
+    file = _entries(module).get("__file__")
+    return name.partition(".")[0] not in NEVER_THE_USERS and bool(file) and _is_users_file(name, file)
+
+
+def is_importable(module: ModuleType) -> bool:
+    """Not the running script, nor a module whose import has yet to end."""
+    spec = _entries(module).get("__spec__")
+    return module.__name__ != "__main__" and not getattr(spec, "_initializing", False)
+
+
+def module_of(function: FunctionType) -> ModuleType | None:
+    """The one whose globals it has."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is function.__globals__ else None
+
+
+def _homes(value: Any, depth: int = 3) -> Iterator[Any]:
+    """The names of the modules whose code it runs, through wrappers and closures."""
+    kind, inner = type(value), []
+    if kind is FunctionType:
+        yield value.__globals__.get("__name__")
+        with contextlib.suppress(ValueError):  # a cell that has no value yet
+            inner = [cell.cell_contents for cell in value.__closure__ or ()]
+    elif kind in WRAPPERS or kind in (functools.partial, property):
+        inner = [value.__func__ if kind in WRAPPERS else value.fget if kind is property else value.func]
+    elif issubclass(kind, tuple):
+        inner = list(value[:8])
+    elif kind not in PLAIN:
+        yield _entries(value if issubclass(kind, type) else kind).get("__module__")
+    for each in inner if depth else ():
+        yield from _homes(each, depth - 1)
+
+
+def _is_users(value: Any) -> bool:
+    return any(name == "unittest.mock" or _is_users_module(name) for name in _homes(value))
+
+
+def _entries(holder: Any) -> Any:
+    """Without waking a lazy module."""
+    return holder if isinstance(holder, dict) else object.__getattribute__(holder, "__dict__")
+
+
+def displaced(value: Any) -> tuple[str, str] | None:
+    """The module and name of a library's own function or class, if a patch stands in its place."""
+    names = value.__module__, value.__qualname__
+    with contextlib.suppress(AttributeError, KeyError):
+        now = functools.reduce(getattr, names[1].split("."), sys.modules[names[0]])
+        if now is not value and _is_users(now) and not _is_users(value):
+            return names
+    return None
+
+
+def original(module: str, name: str) -> Any:
+    found = functools.reduce(getattr, name.split("."), import_module(module))
+    return _originals.get((module, name), found)
+
+
+@dataclass(frozen=True)
+class Change:
+    address: Address
+    name: str  # of the attribute. An entry of a table has none
+    data: bytes  # the key and the value
+
+
+@dataclass
+class Program:
+    variables: dict[str, str]
+    folder: str
+    argv: list[str]
+    path: list[str]
+    files: dict[str, str]  # of the user's modules
+    rebuilt: list[str]  # those of them that cannot be imported
+    imports: list[str]
+    changes: dict[str, list[Change]] = field(default_factory=dict)  # by module
+    operations: bytes = b""  # custom ones
+    defined: set[str] = field(default_factory=set)  # those that only an import can define again
+
+    @staticmethod
+    def is_a_patch(value: Any, home: ModuleType) -> bool:
+        return not _is_users_module(home.__name__) and _is_users(value)
+
+    @classmethod
+    def of_this_process(cls, dumps: Callable[[Any], bytes]) -> "Program":
+        modules = {name: x for name, x in list(sys.modules.items()) if isinstance(x, ModuleType)}
+        users = {name: x for name, x in modules.items() if _is_users_module(name)}
+        near = {name.partition(".")[0] for name, x in modules.items() if "torch" in _entries(x)}
+        near |= {name for name in modules if name.startswith(NEAR_TORCH) and "." not in name}
+        near -= {*users, *sys.stdlib_module_names}
+        program = cls(
+            dict(os.environ),
+            str(Path.cwd()),
+            list(sys.argv),
+            list(sys.path),
+            {name: _entries(x).get("__file__") or "" for name, x in users.items()},
+            [name for name, x in users.items() if not is_importable(x)],
+            sorted(near & modules.keys()),  # an import may register operations, or a backend
+        )
+        read = {name for module in users.values() for name in _names_read_in(module)}
+        for name, module in modules.items():
+            if name in users and is_importable(module):
+                for address, key, value in _globals_of(module, read):
+                    with contextlib.suppress(CannotSend):  # the import makes its own
+                        program.changes.setdefault(name, []).append(Change(address, "", dumps((key, value))))
+            elif name.partition(".")[0] in near and name not in users:
+                for address, attribute, key, value in _patches_in(module, near):
+                    program.imports += [x for x in _homes((key, value)) if x in users]
+                    program.changes.setdefault(name, []).append(
+                        Change(address, attribute, dumps((key, value)))
+                    )
+        if "torch" in modules:
+            from firstbad.workers.torch_objects import custom_operations, library_operations
+
+            program.operations = dumps(custom_operations(_is_users))
+            program.defined = {x for x in library_operations() if read.issuperset(x.split("::"))}
+            if program.defined:
+                program.imports += [x for x in users if "library" in _source_of(program.files[x])]
+        return program
+
+    def install(self, loads: Callable[[bytes], Any]) -> None:
+        import wrapt
+
+        os.environ.update(self.variables)
+        os.chdir(self.folder)
+        sys.argv[:], sys.path[:] = self.argv, self.path
+        _files.update(self.files)
+        sys.meta_path.insert(0, _UsersModules)
+        for name in self.rebuilt:
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name]).update({"__file__": self.files[name]} if self.files[name] else {})
+        for name in self.imports:
+            import_module(name)
+        for register in loads(self.operations) if self.operations else ():
+            register()
+        if self.defined:
+            from firstbad.workers.torch_objects import library_operations
+
+            if missing := self.defined - library_operations():
+                raise CannotSend(f"{min(missing)} is defined with torch.library outside any module to import")
+        for name, changes in self.changes.items():
+            wrapt.register_post_import_hook(functools.partial(_apply, name, changes, loads), name)
+
+
+def _source_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+class _UsersModules:
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> Any:
+        return spec_from_file_location(name, _files[name]) if _files.get(name) else None
+
+
+def _apply(name: str, changes: list[Change], loads: Callable[[bytes], Any], module: ModuleType) -> None:
+    for change in changes:
+        holder: Any = functools.reduce(getattr, change.address, module)
+        if change.name and _is_users(before := _entries(holder).get(change.name)):
+            continue  # the import of the user's module has made this patch
+        key, value = loads(change.data)
+        if change.name and before is not None:
+            _originals[name, ".".join([*change.address, key])] = getattr(holder, key)
+        if isinstance(holder, dict):
+            holder[key] = value
+        else:
+            setattr(holder, key, value)
+
+
+def _namespaces(module: ModuleType) -> Iterator[tuple[Address, Any]]:
+    yield (), module
+    for name, value in list(_entries(module).items()):
+        if issubclass(type(value), type) and _entries(value).get("__module__") == module.__name__:
+            yield (name,), value
+
+
+def _patches_in(module: ModuleType, near: set[str]) -> Iterator[tuple[Address, str, Any, Any]]:
+    """The user's code among a library's attributes and in its tables, and another library's in its place."""
+    others = near - {"torch", "firstbad", module.__name__.partition(".")[0]}
+    for address, holder in _namespaces(module):
+        for name, value in list(_entries(holder).items()):
+            kind = type(value)
+            if kind in PLAIN or name in ("__builtins__", "__loader__", "__spec__", "__annotations__"):
+                continue
+            if kind is FunctionType or issubclass(kind, type):
+                is_foreign = str(value.__module__).partition(".")[0] in others and value.__name__ != name
+                if is_foreign or _is_users(value):
+                    yield address, name, name, value
+            elif issubclass(kind, dict):
+                entries = list(dict.items(value))
+                yield from (((*address, name), "", *each) for each in entries if _is_users(each))
+            elif callable(value) or kind in (classmethod, property):
+                yield from [(address, name, name, value)] if _is_users(value) else []
+
+
+def _globals_of(module: ModuleType, read: set[str]) -> Iterator[tuple[Address, str, Any]]:
+    """The data and functions that the user's code may have put there since the import."""
+    for address, holder in _namespaces(module):
+        for name, value in list(_entries(holder).items()):
+            is_moved = type(value) is FunctionType and not value.__qualname__.endswith(name)
+            is_patched = type(value) is FunctionType and value.__globals__.get("__name__") == "__main__"
+            if name in read and not name.startswith("__") and (is_moved or is_patched or _is_data(value)):
+                yield address, name, value
+
+
+def _is_data(value: Any, depth: int = 6) -> bool:
+    kind = type(value)
+    if kind in PLAIN or any(x.__name__ in ("Tensor", "ndarray", "Module", "dtype") for x in kind.__mro__):
+        return True
+    if kind in (SimpleNamespace, *filter(is_dataclass, [kind])) or kind.__name__ == "Namespace":
+        value, kind = getattr(value, "__dict__", None), dict
+    if kind not in (list, tuple, set, dict) or value is None or not depth:
+        return False
+    return all(_is_data(each, depth - 1) for each in (value.values() if kind is dict else value))
+
+
+def _names_read_in(module: ModuleType) -> Iterator[str]:
+    held = (x for _, holder in _namespaces(module) for x in list(_entries(holder).values()))
+    pending = [inspect.unwrap(x).__code__ for x in held if type(x) is FunctionType and _is_users(x)]
+    while pending:
+        yield from (code := pending.pop()).co_names
+        pending += [each for each in code.co_consts if isinstance(each, CodeType)]
