@@ -1,6 +1,6 @@
 """A workaround runs as it is pasted, and a fix counts only once it is proven."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest

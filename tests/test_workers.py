@@ -96,6 +96,8 @@ def asserts_on_the_device(model, args):
     """A stand-in for a kernel's assert: the call returns, and every later wait for the GPU raises."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    assert not workers.runs_in_place(), workers.runs_in_place()
+
     def synchronize():
         raise RuntimeError("CUDA error: device-side assert triggered")
 
@@ -147,7 +149,7 @@ class Awkward(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_healthy_model_that_pickle_refuses_is_clean(spawn):
     found = diagnose(Awkward(), inputs(), backend=planted, progress=False)
-    assert found.outcome == "clean" and ran_apart(found), found
+    assert found.outcome == "clean" and ran_apart(found), found.notes[0]
 
 
 def test_a_model_that_cannot_be_sent_is_judged_here_and_says_so(spawn):

@@ -18,6 +18,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+from unittest.mock import NonCallableMock
 
 from firstbad.workers import CannotSend
 
@@ -81,7 +82,7 @@ def _homes(value: Any, depth: int = 3) -> Iterator[Any]:
 
 
 def _is_users(value: Any) -> bool:
-    return any(name == "unittest.mock" or _is_users_module(name) for name in _homes(value))
+    return issubclass(type(value), NonCallableMock) or any(map(_is_users_module, _homes(value)))
 
 
 def _entries(holder: Any) -> Any:
@@ -177,7 +178,9 @@ class Program:
             sys.modules[name] = ModuleType(name)
             vars(sys.modules[name]).update({"__file__": self.files[name]} if self.files[name] else {})
         for name in self.imports:
-            import_module(name)
+            # What a library makes as it runs cannot be imported, and is not needed.
+            with contextlib.suppress(*() if name in self.files else [ImportError]):
+                import_module(name)
         for register in loads(self.operations) if self.operations else ():
             register()
         if self.defined:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextvars import Context, ContextVar
 from importlib import import_module
 from io import BytesIO
 from multiprocessing.connection import Connection
@@ -123,10 +124,12 @@ class Pickler(cloudpickle.Pickler):
             return _mapped_array, (self._sender.file_of(value, lambda path: np.save(path, value)),)
         if kind in (_thread.LockType, _thread.RLock):
             return _new_lock, (kind is _thread.RLock,)
+        if kind is ContextVar:
+            return _new_variable, (value.name, Context().run(value.get, None))
         if kind is functools._lru_cache_wrapper and not _is_found_by_name(value):
             return functools.cache, (value.__wrapped__,)
-        if isinstance(value, ModuleType) and value is sys.modules["__main__"]:
-            return import_module, ("__main__",)
+        if issubclass(kind, ModuleType) and sys.modules.get(module := value.__name__) is value:
+            return import_module, (module,)
         if self._torch and (found := self._torch.reduce(value, self._sender)):
             return found
         return super().reducer_override(value)
@@ -162,6 +165,10 @@ def _mapped_array(path: Path) -> np.ndarray:
 
 def _new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def _new_variable(name: str, default: Any) -> ContextVar[Any]:
+    return ContextVar(name, default=default)
 
 
 def _add_sources(sources: dict[str, list[str]]) -> None:
