@@ -20,6 +20,14 @@ record(SimpleNamespace(outcome={outcome!r}, detail={detail}, error=None, compari
 """
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forks_stay_possible():
+    """Or the first test that trains would send all later diagnoses to fresh processes, which is slow."""
+    from firstbad.torch_compat import start_autograd
+
+    start_autograd()
+
+
 def verdict(outcome="clean", detail="'fine'"):
     return VERDICT.format(outcome=outcome, detail=detail)
 

@@ -156,10 +156,12 @@ def test_an_exports_dynamic_dimensions_are_tried(step, outcome):
     assert outcomes(watched) == [("export", outcome)]
 
 
-def test_a_program_that_trains_is_not_clean():
+def test_a_program_that_calls_backward_has_its_gradients_judged():
+    from test_gradients import bad_backward
+
     with watch(progress=False) as watched:
-        torch.compile(nn.Linear(8, 8), backend="aot_eager")(X).sum().backward()
-    assert watched.outcome == "other" and "gradients are not judged" in watched.diagnoses[0].summary
+        torch.compile(Host(a=torch.sigmoid), backend=bad_backward)(*inputs()).sum().backward()
+    assert watched.outcome == "wrong" and watched.diagnoses[0].culprits[0].in_backward
 
 
 def test_a_program_is_judged_decomposed_only_if_it_decomposes():

@@ -21,14 +21,19 @@ from firstbad.torch_settings import random_state
 from firstbad.workers import Pool, scratch_folder
 
 
-@pytest.fixture(params=["fork", "spawn"])
-def either(request, monkeypatch):
-    monkeypatch.setenv("FIRSTBAD_START_METHOD", request.param)
+def refuse(work, listen, reason):
+    raise AssertionError(f"It would run in the caller's process: {reason}")
 
 
 @pytest.fixture
 def spawn(monkeypatch):
     monkeypatch.setenv("FIRSTBAD_START_METHOD", "spawn")
+    monkeypatch.setattr(workers, "_here", refuse)
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def either(request, spawn, monkeypatch):
+    monkeypatch.setenv("FIRSTBAD_START_METHOD", request.param)
 
 
 def ran_apart(diagnosis):
@@ -96,8 +101,6 @@ def asserts_on_the_device(model, args):
     """A stand-in for a kernel's assert: the call returns, and every later wait for the GPU raises."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    assert not workers.runs_in_place(), workers.runs_in_place()
-
     def synchronize():
         raise RuntimeError("CUDA error: device-side assert triggered")
 
@@ -152,7 +155,9 @@ def test_a_healthy_model_that_pickle_refuses_is_clean(spawn):
     assert found.outcome == "clean" and ran_apart(found), found.notes[0]
 
 
-def test_a_model_that_cannot_be_sent_is_judged_here_and_says_so(spawn):
+def test_a_model_that_cannot_be_sent_is_judged_here_and_says_so(monkeypatch):
+    monkeypatch.setenv("FIRSTBAD_START_METHOD", "spawn")
+
     def zeroing(model):
         model.blocks.a.first.weight.zero_()
         return model

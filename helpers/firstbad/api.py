@@ -38,6 +38,7 @@ def diagnose(
     options: Mapping[str, Any] | None = None,
     locate_only: bool = False,
     verdict_only: bool = False,
+    gradients: bool | None = None,
     timeout: float | None = None,
     progress: bool = True,
 ) -> Diagnosis:
@@ -58,6 +59,7 @@ def diagnose(
     reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
     locate_only: stop at the culprits, with no stage, workaround or repro.
     verdict_only: stop even before those.
+    gradients: judge the backward pass too. By default it is, for a model in train mode.
     timeout: the seconds that one build may take. By default, at least 300, and more for a large model.
 
     The work is done in other processes, so the model, its inputs and torch's state stay as they are.
@@ -91,7 +93,7 @@ def diagnose(
                 chosen.check()
             if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
                 raise SetupError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-            how = bool(backend), locate_only, verdict_only, timeout
+            how = bool(backend), locate_only, verdict_only, timeout, gradients
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, scratch, *how)
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)

@@ -86,6 +86,7 @@ class Culprit:
     stage: str | None = None
     minimal: bool = True  # False when this is only the smallest region that is proven
     step: int | None = None  # of decoding; 0 is the prompt
+    in_backward: bool = False  # the forward pass of these operations is right, and their backward is not
 
 
 @dataclass(frozen=True)

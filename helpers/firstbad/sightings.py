@@ -151,7 +151,6 @@ READERS: dict[str, Callable[[FrameType], Asked | None]] = {
 
 MOST_CALLS, MOST_BYTES = 8, 2**30  # for each model
 OTHER_SETTINGS = "The program changed a setting of torch after this call, and it could not be put back."
-TRAINED = "Its forward pass agrees with eager, but the program calls backward, and gradients are not judged."
 
 
 def identity(asked: Asked) -> tuple[Any, ...]:
@@ -193,12 +192,16 @@ class Sighting:
         with self.settings.again() as has_its_settings:
             if not asked.why_not:
                 found = diagnose(
-                    self.model, calls, backend=asked.backend, options=asked.options, progress=progress
+                    self.model,
+                    calls,
+                    backend=asked.backend,
+                    options=asked.options,
+                    gradients=self.is_trained,
+                    progress=progress,
                 )
         doubts = {
             f"The program fails here, and the diagnosis does not: {self.error}": self.error,
             OTHER_SETTINGS: not has_its_settings,
-            TRAINED: self.is_trained,
         }
         if found.outcome == "clean" and any(doubts.values()):
             found = replace(found, outcome="other", summary=next(filter(doubts.get, doubts)), notes=[])

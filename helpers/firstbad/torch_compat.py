@@ -180,6 +180,22 @@ def load_compilers() -> None:
     import_module("torch._inductor.codecache").cache_dir()
 
 
+def outside_torch_function_mode() -> Any:
+    """A context without the innermost mode, as inside that mode's own handler."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+def eagers_random_numbers() -> Any:
+    """A context in which Inductor draws from torch's generator, and not from one of its own."""
+    return import_module("torch._inductor.config").patch(fallback_random=True)
+
+
+def start_autograd() -> None:
+    """Before any compiling. That makes up GPUs, and autograd would start a thread for each."""
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), requires_grad=True, device="cpu").backward()
+
+
 def crashes_are_raised() -> Any:
     """A context in which Dynamo does not fall back to eager."""
     return torch._dynamo.config.patch(suppress_errors=False)

@@ -20,7 +20,7 @@ GRAPH_NAMES = ("gm", "graph_module")
 class Custom(Backend):
     name = "custom"
     title = "The backend"
-    traits = Traits(flattens=True)
+    traits = Traits(flattens=True, can_train=True)
 
     function: Callable[..., Any]
     options: Mapping[str, Any] = field(
@@ -81,6 +81,7 @@ class CompiledParts(Backend):
 
     name = Inductor.name
     title = Inductor.title
+    traits = Traits(can_train=True)
 
     parts: Mapping[str, Settings]
     options: Settings

@@ -15,7 +15,7 @@ IMPORTS = ["import torch", "from torch.utils._pytree import tree_map_only"]
 class Eager(Backend):
     name = "eager"
     title = "The narrower dtype"
-    traits = Traits(sets_dtype=True)
+    traits = Traits(sets_dtype=True, can_train=True)
 
     dtype: str = ""
     keep: tuple[str, ...] = ()

@@ -14,6 +14,7 @@ from firstbad.search.recipe import Form, Recipe, module_source
 
 NO_CACHE = {"fx_graph_cache": False}  # AOTAutograd's cache is built on this one, and goes with it
 LAST_STAGES = {"inductor": "cache", "eager": "tracing", "aot_eager": "decomposition"}
+PARTITIONER = "custom_partitioner_fn"  # from torch 2.9
 NO_PASSES = ("pattern_matcher", "use_pre_grad_passes", "use_joint_graph_passes", "use_post_grad_passes")
 # Switches that change little else.
 NARROW: dict[str, dict[str, Any]] = {
@@ -31,11 +32,13 @@ BROAD: dict[str, dict[str, Any]] = {
 class Inductor(TorchBackend):
     name = "inductor"
     title = "torch.compile"
-    traits = Traits(traces_as=("compiling",))
+    traits = Traits(traces_as=("compiling",), can_train=True)
 
     options: Mapping[str, Any] = field(default_factory=dict)
     eager_modules: tuple[str, ...] = ()
     with_children: bool = True
+    trains: bool = False
+    recomputes: bool = True  # the partitioner may compute a forward value again in the backward pass
 
     @property
     def compiler(self) -> str:
@@ -46,7 +49,14 @@ class Inductor(TorchBackend):
         forwards = [f"{module_source(name)}.forward" for name in self.eager_modules]
         steps = [f"{forward} = torch.compiler.disable({forward}{recursive})" for forward in forwards]
         arguments, objects = arguments_source(self.options)
-        return Recipe(f"torch.compile(model{arguments})", steps, objects=objects)
+        if self.recomputes:
+            return Recipe(f"torch.compile(model{arguments})", steps, objects=objects)
+        from firstbad.backends.snippets import saving_all
+
+        arguments, objects = arguments_source({**self.options, PARTITIONER: saving_all})
+        del objects[PARTITIONER]
+        steps.append(f"{PARTITIONER} = saving_all()")
+        return Recipe(f"torch.compile(model{arguments})", steps, helpers=[saving_all], objects=objects)
 
     def _with(self, options: Mapping[str, Any]) -> "Inductor":
         return replace(self, options={**self.options, **options})
@@ -56,14 +66,23 @@ class Inductor(TorchBackend):
         tracing = {name: x for name, x in self.options.items() if name in ("dynamic", "fullgraph")}
         return Inductor({"backend": compiler, **tracing})
 
+    @property
+    def _can_save_all(self) -> bool:
+        return self.trains and PARTITIONER not in self.options and bool(known_options({PARTITIONER: None}))
+
     def stages(self) -> Sequence[Stage]:
         last = LAST_STAGES.get(self.compiler, f"the backend {self.compiler}"), None
         if self.compiler != "inductor":
             return [last] if self.compiler == "eager" else [("tracing", self._handing_to("eager")), last]
+        plain = self._with(NO_CACHE | known_options(dict.fromkeys(NO_PASSES, False)))
+        generating: list[Stage] = [("code generation", plain)]
+        if self._can_save_all:
+            generating = [("code generation", replace(plain, recomputes=False)), ("recomputation", plain)]
         return [
             ("tracing", self._handing_to("eager")),
+            *([("autograd", self._handing_to("aot_eager"))] if self.trains else []),
             ("decomposition", self._handing_to("aot_eager_decomp_partition")),
-            ("code generation", self._with(NO_CACHE | known_options(dict.fromkeys(NO_PASSES, False)))),
+            *generating,
             ("graph pass", self._with(NO_CACHE)),
             last,
         ]
@@ -80,6 +99,11 @@ class Inductor(TorchBackend):
         )
         if suspects.stage == "cache":
             yield "Turn off the caches of compiled graphs.", self._with(NO_CACHE)
+        if suspects.stage == "recomputation":
+            yield (
+                "Save what the backward pass needs, and compute nothing twice.",
+                replace(self, recomputes=False),
+            )
         if self.options.get("fullgraph") and suspects.stage == "tracing" and suspects.mended_by(in_pieces):
             yield "Allow graph breaks: leave out fullgraph.", in_pieces
         if suspects.stage != "tracing":

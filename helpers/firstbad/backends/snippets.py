@@ -43,6 +43,20 @@ def cast_where_needed(model: torch.nn.Module, dtype: torch.dtype, keep: list[str
             cast_inputs(module, dtype)
 
 
+def saving_all() -> Any:
+    from torch._functorch.partitioners import default_partition
+    from torch._inductor.custom_graph_pass import CustomPartitionerFn
+
+    class SavingAll(CustomPartitionerFn):
+        def __call__(self, graph: Any, inputs: Any, **settings: Any) -> Any:
+            return default_partition(graph, inputs, num_fwd_outputs=settings["num_fwd_outputs"])
+
+        def uuid(self) -> str:
+            return "saving all"
+
+    return SavingAll()
+
+
 def as_module(function: Any) -> torch.nn.Module:
     class Function(torch.nn.Module):
         def forward(self, *args: Any, **kwargs: Any) -> Any:

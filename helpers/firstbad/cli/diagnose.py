@@ -39,6 +39,11 @@ INSIDE = "FIRSTBAD_INSIDE_ENV"  # set once the command runs in the environment t
     help="An .npy, .npz, .safetensors or .pt file, or Polygraphy's JSON.",
 )
 @click.option("--dtype", metavar="DTYPE", help="Cast the model and its inputs: float32, float16 or bfloat16.")
+@click.option(
+    "--gradients/--no-gradients",
+    default=None,
+    help="Judge the backward pass too.  [default: for a model in train mode]",
+)
 @click.option("--steps", type=int, metavar="N", help="For decode: steps after the prompt.  [default: 16]")
 @click.option("--cache", metavar="KIND", help="For decode: static or dynamic.  [default: both]")
 @click.option(

@@ -212,10 +212,11 @@ STORED = "bisect.json"
 @click.option(
     "--env", metavar="ENV", help="Everything but that package.  [default: the workbench's releases]"
 )
-@click.option("--backend", metavar="NAME", help="For a MODEL. This and the next five are as in `diagnose`.")
+@click.option("--backend", metavar="NAME", help="For a MODEL. This and the next six are as in `diagnose`.")
 @click.option("--dtype", metavar="DTYPE")
 @click.option("--inputs", metavar="FILE")
 @click.option("--reference", metavar="MODEL")
+@click.option("--gradients/--no-gradients", default=None)
 @click.option("--steps", type=int, metavar="N")
 @click.option("--cache", metavar="KIND")
 @sweep_options

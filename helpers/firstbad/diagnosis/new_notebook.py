@@ -12,7 +12,7 @@ from firstbad.backends import offered
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 
-SETTINGS = ("dtype", "steps", "cache", "options")
+SETTINGS = ("dtype", "steps", "cache", "options", "gradients")
 TORCH_CALL = """model, calls = make()
 diagnosis = diagnose(model, calls, backend={backend})
 diagnosis"""

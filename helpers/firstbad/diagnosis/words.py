@@ -22,6 +22,8 @@ def place(culprit: Culprit) -> str:
 def sentence(culprit: Culprit) -> str:
     ops, where = ", ".join(culprit.ops), place(culprit) + (f", at {culprit.source}" if culprit.source else "")
     stage = f" The fault enters at this stage: {culprit.stage}." if culprit.stage else ""
+    if culprit.in_backward:
+        stage = f" The fault is in the backward pass of this code, and not in its forward.{stage}"
     if culprit.step is not None:
         among = f" It is {'in' if culprit.minimal else 'among'} {ops}." * bool(ops)
         return (

@@ -1,12 +1,12 @@
 """Is a difference a fault, or rounding? The yardstick is eager's own error against float64."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from firstbad.judge.leaves import as_array, dtype_name, is_array
+from firstbad.judge.leaves import Gradient, as_array, dtype_name, is_array
 
 EPSILON = {
     "float64": 2.0**-52,
@@ -43,6 +43,8 @@ class Comparison:
     lost: bool = False  # it differs from eager where rounding has left no digits to judge by
     sensitivity: float = 0.0  # a fault of this share of the values, in all of a leaf, would have been seen
     as_tf32: bool = False  # it passes only as a backend that uses TF32
+    gradients: Mapping[str, float] = field(default_factory=dict)  # the excess of each, by its leaf
+    forward: float = 0.0  # the largest excess of the other leaves
 
     @property
     def wrong(self) -> bool:
@@ -75,16 +77,28 @@ def rough(figure: Any) -> float:
 
 def compare(actual: Mapping[str, Any], eager: Mapping[str, Any], exact: Mapping[str, Any]) -> Comparison:
     """Judge `actual` against `eager`, given the same leaves in float64."""
-    for name in (*eager, *actual):
-        if name not in actual or name not in eager:
-            return _mismatch(name, "is missing" if name in eager else "is not there in eager")
-    return worst(compare_leaf(name, actual[name], eager[name], exact[name]) for name in eager)
+    found = unmatched(actual, eager)
+    return worst(found or [compare_leaf(name, actual[name], eager[name], exact[name]) for name in eager])
+
+
+def unmatched(actual: Mapping[str, Any], eager: Mapping[str, Any]) -> list[Comparison]:
+    missing = [_mismatch(name, "is missing") for name in eager if name not in actual]
+    return missing + [_mismatch(name, "is not there in eager") for name in actual if name not in eager]
 
 
 def worst(comparisons: Iterable[Comparison]) -> Comparison:
     every = list(comparisons) or [Comparison()]
-    found = max(every, key=lambda one: (one.wrong, bool(one.close_call), one.as_tf32, one.excess))
-    return replace(found, sensitivity=max(one.sensitivity for one in every))
+    found = max(every, key=_rank)
+    gradients: dict[str, float] = {one.name: one.excess for one in every if isinstance(one.name, Gradient)}
+    forward = max((one.excess for one in every if one.name not in gradients), default=0.0)
+    sensitivity = max(one.sensitivity for one in every)
+    return replace(found, sensitivity=sensitivity, gradients=gradients, forward=forward)
+
+
+def _rank(one: Comparison) -> tuple[Any, ...]:
+    """A wrong output comes before a wrong gradient, which it would cause."""
+    is_forward = not isinstance(one.name, Gradient)
+    return one.wrong, one.wrong and is_forward, bool(one.close_call), one.as_tf32, one.excess
 
 
 def compare_leaf(

@@ -20,7 +20,7 @@ from firstbad.judge.compare import (
     rough,
     worst,
 )
-from firstbad.judge.leaves import SideEffect, as_array, dtype_name, is_array
+from firstbad.judge.leaves import Gradient, SideEffect, as_array, dtype_name, is_array
 from firstbad.workers import cuda_has_started
 
 Leaves = Mapping[str, Any]
@@ -131,6 +131,10 @@ class Expected:
         whole = compare_leaf(name, actual, self.eager[name], self.exact[name], self.held_as, self.limit)
         if whole.mismatch or not (values := self._values(name, actual, self.exact[name])):
             return whole
+        if isinstance(name, Gradient) and (
+            found := parts.of_a_gradient(whole, values, self.spread(name, ""))
+        ):
+            return found
         if whole.wrong:
             if not parts.is_slight_rounding(values, self.spread(name, "")):
                 return whole
@@ -298,12 +302,18 @@ class Narrowed(Expected):
     def compare_one(self, name: str, actual: Any) -> Comparison:
         original = self.eager[name]
         whole = compare_narrow(name, actual, original, self.dtype)
+        if isinstance(name, Gradient) and not whole.mismatch and self._is_zero_but_for_rounding(name):
+            return Comparison(name=name)
         if whole.wrong or not is_array(original) or as_array(original).dtype.kind != "f":
             return whole
         got, want = as_array(actual), as_array(original)
         got = np.where(_is_mask(got, want), want, got)
         values = parts.Values.of(got, want, want, self.dtype)
         return parts.worst_part(whole, values, self.spread(name, self.dtype))
+
+    def _is_zero_but_for_rounding(self, name: str) -> bool:
+        exact = as_array(self.exact[name])
+        return bool(np.linalg.norm(exact) < np.linalg.norm(as_array(self.eager[name]) - exact))
 
 
 def compare_narrow(name: str, actual: Any, original: Any, dtype: str) -> Comparison:

@@ -27,6 +27,10 @@ class Input(SideEffect):
     """In the call's own inputs."""
 
 
+class Gradient(str):
+    """The name of a leaf that the backward pass gives."""
+
+
 class Symbol(str):
     """A value that is no array, number or string, as text that is equal when the values are."""
 

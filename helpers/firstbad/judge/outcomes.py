@@ -12,6 +12,7 @@ from typing import Any, Literal
 from firstbad.errors import NO_COMPILER, SetupError
 from firstbad.judge.compare import Comparison, worst
 from firstbad.judge.expected import Expected, Leaves
+from firstbad.judge.leaves import Gradient
 from firstbad.records import BUG_SHOWED, Outcome
 from firstbad.workers import Died
 
@@ -51,19 +52,29 @@ class Failure:
     trace: str = field(default="", compare=False, repr=False)  # everything, for the lines that it names
     ending: Ending = "raised"  # an exception may state its own, as those of `engines` do
     waited: float = 0  # seconds, if it hung
+    in_backward: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Sign the exception that a compiler's wrappers carry. A fault of the machine is raised instead."""
         trace = "".join(traceback.format_exception(error))
         raise_if_of_the_machine(error)
+        in_backward = getattr(error, "firstbad_in_backward", False)
         while inner := getattr(error, "inner_exception", None) or error.__cause__:
             raise_if_of_the_machine(error := inner)
         kind = type(error).__name__
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
         frames = traceback.extract_tb(error.__traceback__)
         ending: Any = getattr(error, "firstbad_ending", "raised")
-        return cls(kind, text.partition("\n")[0][:400], frames[-1].name if frames else "", trace, ending)
+        return cls(
+            kind,
+            text.partition("\n")[0][:400],
+            frames[-1].name if frames else "",
+            trace,
+            ending,
+            0,
+            in_backward,
+        )
 
     @classmethod
     def of_death(cls, died: Died) -> "Failure":
@@ -123,6 +134,12 @@ class Verdict:
         return cls("crash", failure=Failure.of_death(died))
 
     @property
+    def in_backward(self) -> bool:
+        if self.failure:
+            return self.failure.in_backward
+        return bool(self.comparison and self.comparison.wrong and isinstance(self.comparison.name, Gradient))
+
+    @property
     def hung(self) -> bool:
         return bool(self.failure and self.failure.ending == "hung")
 
@@ -143,6 +160,8 @@ class Verdict:
     def shows(self, bug: "Verdict") -> bool:
         """Is this the same bug? A search must not slip from it to another, or to a near miss of rounding."""
         if self.outcome != bug.outcome or bug.outcome not in BUG_SHOWED:
+            return False
+        if bug.in_backward != self.in_backward:
             return False
         if self.failure and bug.failure:
             return self.failure.is_like(bug.failure)

@@ -28,6 +28,7 @@ OF_A_SLICE = 6 / 16  # the root mean square of many elements is steadier than on
 SMALLEST_SLICE = 16
 OF_A_WHOLE = 1 / 25  # of the shaking of a wide dtype, which leaves 40 times its rounding
 SLIGHT = 1e-3  # of the values. Only so much can be put down to a less exact way of computing them
+JUMPS = 0.02  # of a gradient. Only so much can be put down to kinks that rounding has crossed
 NO_DIGITS = 0.25  # noise of this share of a value leaves nothing to judge it by
 FARTHEST = 0.4  # from eager, as a share of the values. No rounding excuses more
 RARE = 0.01  # a deep model in half precision loses a few of its tokens, which a backend may get right
@@ -110,6 +111,25 @@ def worst_part(whole: Comparison, values: Values, estimates: Iterable[np.ndarray
         ratio = error / allowed
         excess, place = float(ratio.max()), np.unravel_index(ratio.argmax(), ratio.shape)
     return _at(place, whole, values, excess, float(np.max(allowed[place]))) if excess > 1 else whole
+
+
+def of_a_gradient(whole: Comparison, values: Values, estimates: Iterable[np.ndarray]) -> Comparison | None:
+    """None if it is to be judged as an output is.
+
+    A gradient may be zero but for rounding, as that of a bias before a norm is. And it jumps wherever
+    rounding turns a ReLU on or off. Eager's own error shows neither, and the shaken runs show both.
+    """
+    error, noise, size = (
+        _rms(x).item() for x in (values.got - values.truth, values.want - values.truth, values.truth)
+    )
+    is_zero = size <= noise
+    if not (is_zero or error <= (JUMPS * size if whole.wrong else 2 * noise)):
+        return None
+    passing = replace(whole, excess=min(whole.excess, 1.0), sensitivity=0.0 if is_zero else whole.sensitivity)
+    found = worst_part(passing, values, estimates)
+    if found.wrong:
+        return whole if whole.wrong else found
+    return replace(found, sensitivity=JUMPS) if whole.wrong and not is_zero else found
 
 
 def lost_digits(whole: Comparison, values: Values) -> Comparison | None:

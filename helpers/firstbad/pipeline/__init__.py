@@ -5,12 +5,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
-from firstbad.backends.custom import with_the_models_settings
+from firstbad.backends.custom import Custom, with_the_models_settings
 from firstbad.backends.decode import Decode
 from firstbad.backends.eager import Eager
+from firstbad.backends.inductor import Inductor
 from firstbad.diagnosis import Diagnosis
 from firstbad.diagnosis.files import private_words
+from firstbad.errors import SetupError
 from firstbad.pipeline.request import Request
 from firstbad.pipeline.verdict import Method
 from firstbad.records import BUG_SHOWED
@@ -36,16 +39,58 @@ def work_out(request: Request) -> Diagnosis:
         backend.check()
         _use_the_scratch_folder(request.scratch, request.is_file)
         pool.warm_up = partial(_warm_up, backend, request.scratch, request.is_file)
-        pool.check = getattr(model, "check_arrival", None)
         tell(private_words(model, backend))
         runner = Runner(backend, pool, 0, 0)
-        with _method_for(request)(request, model, runner) as method:
+
+        def whole(found: Diagnosis) -> Diagnosis:
+            unsent = [IN_PLACE.format(pool.cannot_send)] if pool.cannot_send else []
+            all_notes = list(dict.fromkeys([*notes, *unsent, *found.notes]))
+            return replace(found, full_builds=runner.full_builds, builds=runner.builds, notes=all_notes)
+
+        for found in _passes(request, model, runner):
+            tell(whole(found))
+    return whole(found)
+
+
+def _passes(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]:
+    """A model that was only left in train mode may be meant for inference, so by default it gets both."""
+    modes = _modes(request, model, runner.backend)
+    backend, earlier = runner.backend, None
+    for mode in modes:
+        subject = model.in_mode(mode) if mode else model
+        runner.pool.check = getattr(subject, "check_arrival", None)
+        trains = bool(mode and mode.gradients)
+        runner.backend = replace(backend, trains=trains) if isinstance(backend, Inductor) else backend
+        with _method_for(request)(request, subject, runner) as method:
+            if earlier and (reason := method.why_it_cannot_train()):
+                yield replace(earlier, notes=[*earlier.notes, f"Gradients were not judged. {reason}"])
+                return
             for found in _stages(method):
-                unsent = [IN_PLACE.format(pool.cannot_send)] if pool.cannot_send else []
-                all_notes = [*notes, *unsent, *found.notes]
-                found = replace(found, full_builds=runner.full_builds, builds=runner.builds, notes=all_notes)
-                tell(found)
-    return found
+                if found.outcome == "clean" and mode is not modes[-1]:
+                    earlier = found
+                else:
+                    yield found
+        if found.outcome != "clean":
+            return
+
+
+def _modes(request: Request, model: Any, backend: Backend) -> list[Any]:
+    if request.gradients and (request.is_file or not backend.traits.can_train):
+        raise SetupError(f"The backend {backend.name!r} has no backward pass. Leave out --gradients.")
+    if request.is_file:
+        return [None]
+    from firstbad.subjects.torch.problem import Mode
+    from firstbad.torch_compat import start_autograd
+
+    is_training = backend.traits.can_train and model.model.training and model.needs_gradients
+    if not (is_training if request.gradients is None else request.gradients):
+        return [None]
+    start_autograd()
+    if request.gradients:
+        return [Mode(gradients=True, is_seeded=True)]
+    # Nothing says that the user's own callable draws eager's random numbers.
+    is_seeded = not isinstance(backend, Custom) or backend.takes_graphs
+    return [Mode(is_seeded=is_seeded), Mode(gradients=True, is_seeded=is_seeded)]
 
 
 def _stages(method: Method) -> Iterator[Diagnosis]:

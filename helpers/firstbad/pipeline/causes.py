@@ -74,6 +74,26 @@ def fails_in_eager(request: Request, model: Any) -> Diagnosis | None:
     )
 
 
+def why_it_cannot_train(runner: Runner, model: TorchModel) -> str:
+    """The user's own callable may hold an engine, through which no gradient flows."""
+    try:
+        model.check_reference()
+    except SetupError as error:
+        return str(error)
+    may_be_an_engine = isinstance(runner.backend, Custom) and not runner.backend.takes_graphs
+    if may_be_an_engine and runner.attempt(partial(_is_differentiable, model, runner.backend)) is not True:
+        return "What the backend returns has no backward pass."
+    return ""
+
+
+def _is_differentiable(model: TorchModel, backend: Backend) -> bool:
+    with suppress(Exception), restoring(model.model), model.mode.calling():
+        call = fresh(model.calls[0])
+        output = model.build(backend)[1](*call.args, **call.kwargs)
+        return any(each.requires_grad for each in tensors_in(output, "").values())
+    return False
+
+
 def _out_of_range(model: TorchModel) -> list[Culprit]:
     with suppress(Exception):
         return check_index_bounds(model.model, model.calls).culprits

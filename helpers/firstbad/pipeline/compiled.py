@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from firstbad.diagnosis import Diagnosis
+from firstbad.judge.compare import Comparison
 from firstbad.judge.outcomes import CLEARLY_WRONG, Verdict, shorten
 from firstbad.pipeline.remedy import stage_of, work_around
 from firstbad.pipeline.verdict import Method, row
@@ -74,6 +76,8 @@ class Compiled(Method):
             notes.append(f"The model still fails without these operations, and that was not located: {rest}")
         self.culprits = self.sharpened(list(map(_culprit, self.faults)), notes)
         rows = _rows(search, self.faults) or found.rows
+        if self.verdict.in_backward and self.verdict.comparison:
+            rows = _both_ways(search, self.faults, self.verdict.comparison)
         return replace(found, culprits=_once_each(self.culprits), rows=rows, notes=list(dict.fromkeys(notes)))
 
     def outside_the_operations(self, found: Diagnosis) -> Diagnosis | None:
@@ -154,6 +158,7 @@ def _culprit(fault: Fault) -> Culprit:
         fault.trial.outcome,
         re.sub(r"^\S+#\d+ ", "their result ", fault.trial.detail),
         minimal=fault.minimal and len(set(ops)) <= MOST_OPS and len(working) <= 2 * MOST_OPS,
+        in_backward=fault.trial.in_backward,
     )
 
 
@@ -180,6 +185,28 @@ def _rows(search: Search, faults: Sequence[Fault]) -> list[dict[str, Any]]:
             outcome = fault.trial.outcome if fault else ""
             rows.append(row(module_of([node]), node.op, node.source, Reading(made, inherited), outcome))
     return rows
+
+
+def _both_ways(search: Search, faults: Sequence[Fault], whole: Comparison) -> list[dict[str, Any]]:
+    """Each region on the way forward, and then on the way back, with the error that its weights inherit."""
+    guilty = {node: fault for fault in faults for node in fault.nodes}
+    forward, backward = [], []
+    for region in search.regions:
+        for _, run in groupby(region, key=lambda node: id(guilty.get(node))):
+            nodes = list(run)
+            fault = guilty.get(nodes[0])
+            alone = fault.trial if fault else search.pieces.runner.earlier(search.pieces.of(nodes))
+            made = alone.comparison if alone else None
+            own = [whole.gradients[x] for node in nodes for x in node.gradients if x in whole.gradients]
+            module, ops, source = module_of(nodes), _ops_in_words(nodes), nodes[-1].source
+            forward.append(row(module, ops, source, Reading(made.forward if made else None, None), ""))
+            reading = Reading(
+                max(made.gradients.values(), default=None) if made else None, max(own, default=None)
+            )
+            backward.append(
+                row(module, f"backward of {ops}", source, reading, fault.trial.outcome if fault else "")
+            )
+    return forward + backward[::-1]
 
 
 def _ops_in_words(nodes: Sequence[Node]) -> str:

@@ -108,7 +108,8 @@ def _excuse(trace: Trace, backend: Eager) -> str:
 def _culprit(trace: Trace, verdict: Verdict) -> Culprit:
     if not (guilty := trace.culprit):
         return Culprit("", [], None, outcome=verdict.outcome, detail=verdict.detail, minimal=False)
-    return culprit_at(guilty.place, [guilty.op], guilty.detail, verdict.outcome)
+    culprit = culprit_at(guilty.place, [guilty.op], guilty.detail, verdict.outcome)
+    return replace(culprit, in_backward=guilty.in_backward)
 
 
 def _rows(trace: Trace, verdict: Verdict) -> list[dict[str, object]]:
@@ -120,7 +121,7 @@ def _rows(trace: Trace, verdict: Verdict) -> list[dict[str, object]]:
     return [
         row(
             each.place.module,
-            each.op,
+            f"backward of {each.op}" if each.in_backward else each.op,
             each.place.source,
             reading(each),
             verdict.outcome * (each == trace.culprit),

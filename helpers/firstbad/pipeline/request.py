@@ -28,6 +28,7 @@ class Request:
     locate_only: bool = False
     verdict_only: bool = False
     timeout: float | None = None
+    gradients: bool | None = None
 
     @property
     def is_named(self) -> bool:

@@ -10,7 +10,7 @@ from firstbad.backends.custom import in_words
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 from firstbad.judge.expected import Leaves
-from firstbad.judge.leaves import SideEffect, as_array, dtype_name, is_array, parts
+from firstbad.judge.leaves import Gradient, SideEffect, as_array, dtype_name, is_array, parts
 from firstbad.judge.outcomes import Verdict, shorten
 from firstbad.pipeline.request import Request
 from firstbad.records import Repro, imported_versions
@@ -49,8 +49,18 @@ class Method:
         if self.request.is_file:
             return self.model.check_reference()
         from firstbad.pipeline.causes import fails_in_eager
+        from firstbad.torch_compat import eagers_random_numbers
 
+        if self.model.mode.is_seeded and self.model.draws_random_numbers():
+            self.settings.enter_context(eagers_random_numbers())
+            self.model.is_random = True
         return fails_in_eager(self.request, self.model)
+
+    def why_it_cannot_train(self) -> str:
+        """Asked when gradients are judged only because the model is in train mode."""
+        from firstbad.pipeline.causes import why_it_cannot_train
+
+        return why_it_cannot_train(self.runner, self.model)
 
     def judge(self) -> Diagnosis:
         raise NotImplementedError
@@ -76,13 +86,14 @@ def verdict_of(request: Request, model: Model, backend: Backend, verdict: Verdic
     whole = Reading(verdict.excess if verdict.comparison else None)
     covered = [coverage(request, model, backend, verdict)] if verdict.outcome == "clean" else []
     says = "hangs" if verdict.hung else SAYS[verdict.outcome]
+    says += " in its backward pass" if verdict.failure and verdict.in_backward else ""
     was_judged = verdict.outcome not in ("skipped", "other")
     return Diagnosis(
         verdict.outcome,
         f"{subject} {says}{which}: {verdict.detail.rstrip('.!')}.",
         model=request.label,
         backend=backend.name,
-        settings=_settings(request, backend),
+        settings=_settings(request, backend) | ({"gradients": True} if _has_gradients(model) else {}),
         detail=verdict.detail,
         error=verdict.error,
         rounding=verdict.comparison.rounding if verdict.comparison else None,
@@ -90,6 +101,10 @@ def verdict_of(request: Request, model: Model, backend: Backend, verdict: Verdic
         versions=imported_versions(),
         notes=[*model.notes(), *verdict.remarks, *notes_on_digits(request, model, verdict), *covered],
     )
+
+
+def _has_gradients(model: Any) -> bool:
+    return hasattr(model, "mode") and model.mode.gradients
 
 
 def _settings(request: Request, backend: Backend) -> dict[str, Any]:
@@ -122,7 +137,8 @@ def coverage(request: Request, model: Any, backend: Backend, verdict: Verdict) -
     if backend.name == "decode" and not getattr(backend, "loop", None):
         settings["steps"] = getattr(backend, "steps", None)
     dtypes = request.dtype or " and ".join(_dtypes(model, inputs)) or "whole numbers"
-    covered = f"This covers {scope} ({shapes}), in {dtypes}, with {in_words(settings)}, forward only."
+    passes = "forward and backward" if _has_gradients(model) else "forward only"
+    covered = f"This covers {scope} ({shapes}), in {dtypes}, with {in_words(settings)}, {passes}."
     return covered + _smallest(verdict)
 
 
@@ -185,7 +201,7 @@ def notes_on_digits(request: Request, model: Any, verdict: Verdict) -> list[str]
 
 def _numbers(leaves: Leaves) -> dict[str, np.ndarray]:
     arrays = {name: as_array(leaf) for name, leaf in leaves.items()}
-    outputs = {name: x for name, x in arrays.items() if not isinstance(name, SideEffect)}
+    outputs = {name: x for name, x in arrays.items() if not isinstance(name, SideEffect | Gradient)}
     return {name: array for name, array in outputs.items() if array.dtype.kind in "biufc"}
 
 

@@ -33,6 +33,7 @@ class Traits:
     stateless: bool = False  # its format has no place for writes to buffers and inputs
     hides_state: bool = False  # it keeps the model's buffers where they cannot be read
     sets_dtype: bool = False  # it casts the model itself, and is judged against the original
+    can_train: bool = False
 
 
 Stage = tuple[str, "Backend | None"]  # its name, and the variant that stops after it. The last has none
@@ -110,6 +111,7 @@ class Node:
     form: Hashable = None  # equal for the same operation on the same shapes
     is_view: bool = False
     lowered: tuple[str, ...] = ()  # the primitive operations behind it
+    gradients: tuple[str, ...] = ()  # the leaves for those of the weights and inputs that it reads
 
 
 class Problem(Protocol):

@@ -132,7 +132,7 @@ class Search:
     def _one_round(self, nodes: list[Node], bug: Verdict) -> list[Fault]:
         left = set(nodes)
         groups = [rest for region in self.regions if (rest := [node for node in region if node in left])]
-        suspects = self._watch(groups) if bug.outcome == "wrong" else []
+        suspects = self._watch(groups) if bug.outcome == "wrong" and not bug.in_backward else []
         if faults := self._confirm(suspects):
             return faults
         if guilty := self._each_alone(groups, bug):
@@ -162,9 +162,20 @@ class Search:
 
     def _each_alone(self, groups: list[list[Node]], bug: Verdict) -> list[Node] | None:
         """Try each kind of region alone, and then each with its neighbour."""
+        # A gradient's error flows back, so it is made at the last wrong weight, or soon after it.
+        excess = bug.comparison.gradients if bug.comparison else {}
+        reached = [
+            x.index for group in groups for x in group if any(excess.get(y, 0) > 1 for y in x.gradients)
+        ]
+        start = max(reached, default=0)
+
+        def distance(group: list[Node]) -> tuple[bool, int]:
+            return group[-1].index < start, abs(group[-1].index - start)
+
         for candidates in (groups, [left + right for left, right in pairwise(groups)]):
-            distinct = {form_of(group): group for group in reversed(candidates)}
-            ordered = sorted(distinct.values(), key=lambda group: (-_mentions(group, bug), group[0].index))
+            ranked = sorted(candidates, key=lambda group: (-_mentions(group, bug), distance(group)))
+            distinct = {form_of(group): group for group in reversed(ranked)}
+            ordered = [group for group in ranked if distinct[form_of(group)] is group]
             tell(f"building {len(ordered)} regions alone")
             self.pieces.graph.prepare([node for group in ordered for node in group])
             if guilty := self.pieces.first(ordered, lambda trial: _explains(trial, bug)):
@@ -206,7 +217,7 @@ class Search:
         likely = sorted(
             (node for node in group if _mentions([node], bug)), key=lambda node: -_mentions([node], bug)
         )
-        if bug.outcome == "wrong" and len(group) > 1 and not pieces.is_full(group):
+        if bug.outcome == "wrong" and not bug.in_backward and len(group) > 1 and not pieces.is_full(group):
             singles = judgeable([[node] for node in group], pieces.wiring)
             readings = observe(pieces, singles)
             self.readings |= dict(zip(map(tuple, singles), readings, strict=True))
@@ -222,7 +233,7 @@ class Search:
 def _explains(trial: Verdict, bug: Verdict) -> bool:
     """A wrong value can be small where it is made and large at the output, so its size says nothing here."""
     if bug.outcome == "wrong":
-        return trial.outcome == "wrong"
+        return trial.outcome == "wrong" and (bug.in_backward or not trial.in_backward)
     return trial.shows(bug)
 
 
@@ -247,7 +258,7 @@ def _mentions(nodes: Sequence[Node], bug: Verdict) -> int:
 def guilty_modules(runner: Runner, model: HasModules, nodes: Sequence[Node], bug: Verdict) -> list[Fault]:
     """The smallest modules that are proven guilty. At worst, that is the whole model."""
     guilty = {}
-    if bug.outcome == "wrong":
+    if bug.outcome == "wrong" and not bug.in_backward:
         tell("watching the model's own modules")
         watched = runner.attempt(partial(model.watch_modules, runner.backend))
         guilty = {} if isinstance(watched, Died) else dict(watched)

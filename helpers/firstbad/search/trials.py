@@ -71,8 +71,8 @@ class Runner:
             self._known.update(zip(new, map(_as_a_verdict, results), strict=True))
         return [self._known[key] for key in keys]
 
-    def has_tried(self, piece: Piece) -> bool:
-        return (piece, repr(self.backend)) in self._known
+    def earlier(self, piece: Piece) -> Verdict | None:
+        return self._known.get((piece, repr(self.backend)))
 
     def _run(self, works: Sequence[Callable[[], Any]], full: bool) -> list[Any]:
         self.builds += len(works)
@@ -105,7 +105,7 @@ class Pieces:
         """The first candidate whose trial is accepted. Small ones are tried several at a time."""
         pending = iter(candidates)
         while batch := list(islice(pending, self.runner.pool.size)):
-            is_settled = self.runner.has_tried(self.of(batch[0])) and accept(self.trial(batch[0]))
+            is_settled = (known := self.runner.earlier(self.of(batch[0]))) and accept(known)
             if not (is_settled or any(map(self.is_full, batch))):
                 self.runner.trials(list(map(self.of, batch)))
             for nodes in batch:

@@ -71,7 +71,16 @@ def cuda_has_started() -> bool:
 def _can_fork() -> bool:
     if (method := os.environ.get(START_METHOD) or "fork") not in ("fork", "spawn"):
         raise unknown(START_METHOD, method, ["fork", "spawn"])
-    return method == "fork" and sys.platform == "linux" and not cuda_has_started()
+    return (
+        method == "fork" and sys.platform == "linux" and not (cuda_has_started() or _autograd_has_threads())
+    )
+
+
+def _autograd_has_threads() -> bool:
+    """torch refuses a backward pass in a fork once it has started them."""
+    with contextlib.suppress(OSError):  # a thread has just ended
+        return any(x.read_bytes().startswith(b"pt_autograd") for x in Path("/proc/self/task").glob("*/comm"))
+    return True
 
 
 @contextlib.contextmanager

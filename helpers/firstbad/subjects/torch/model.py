@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from firstbad.errors import SetupError
-from firstbad.judge.leaves import Nothing, Opaque, SideEffect, leaves
+from firstbad.judge.leaves import Gradient, Nothing, Opaque, SideEffect, leaves
 from firstbad.judge.outcomes import CLEARLY_WRONG, Failure, Verdict, shorten, user_line
 from firstbad.monitor import monitoring
 from firstbad.search.contracts import Backend, Graph
 from firstbad.search.recipe import module_source
-from firstbad.subjects.torch.hooks import each_module
-from firstbad.subjects.torch.problem import MOST_NAMED, Call, TorchProblem
+from firstbad.subjects.torch.hooks import EachOperation, each_module
+from firstbad.subjects.torch.problem import MOST_NAMED, Call, Mode, TorchProblem
 from firstbad.subjects.torch.shadow import Shadow
-from firstbad.subjects.torch.state import fresh, frozen, private_copy, restoring
+from firstbad.subjects.torch.state import fresh, frozen, private_copy, restoring, state_of
 from firstbad.subjects.torch.tape import is_loaded_program
 from firstbad.subjects.torch.tape_graph import TapeGraph
 from firstbad.torch_compat import (
@@ -32,6 +32,11 @@ from firstbad.torch_compat import (
 )
 from firstbad.torch_settings import random_state
 from firstbad.workers import CannotSend
+
+SAME_DRAWS = (
+    "The model draws random numbers, so both sides were given the same ones. "
+    "On Inductor that takes fallback_random, and its own generator is not judged."
+)
 
 
 @dataclass
@@ -68,6 +73,7 @@ class TorchModel(TorchProblem):
         None  # the settings of the first compiled function that it calls
     )
     resized: Resized | None = None
+    is_random = False
 
     def check_reference(self) -> None:
         """Raise SetupError for a model that no backend could be judged on."""
@@ -89,6 +95,10 @@ class TorchModel(TorchProblem):
         ]
         if not self._changed and all(isinstance(leaf, Nothing | Opaque) for leaf in outputs):
             raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
+        if self.mode.gradients and not any(isinstance(x, Gradient) for each in expected for x in each.eager):
+            raise SetupError(
+                "No output depends on a tensor that needs a gradient, so there is none to judge."
+            )
         if generators != random_state()[1:]:
             self.check_repeats()
         # A backend can keep its state out of sight, or freeze it, but the next call shows that.
@@ -112,6 +122,28 @@ class TorchModel(TorchProblem):
             self.expected()
         except Exception:
             self.calls, self._expected, self.starts_afresh = before  # such as a cache that is now full
+
+    def in_mode(self, mode: Mode) -> "TorchModel":
+        changed = self.with_module(self.model)
+        vars(changed).pop("_visits", None)
+        changed.mode = mode
+        return changed
+
+    @property
+    def needs_gradients(self) -> bool:
+        tensors = [*state_of(self.model).values(), *self.calls[0].tensors().values()]
+        return any(each.requires_grad for each in tensors)
+
+    def draws_random_numbers(self) -> bool:
+        call = fresh(self.calls[0])
+        with restoring(self.model) as before_write, not_compiling(), Mode(is_seeded=True).calling():
+            before = random_state()[2:]
+            with (
+                suppress(Exception),
+                EachOperation(lambda op, args, kwargs: op(*args, **kwargs), before_write),
+            ):
+                self.model(*call.args, **call.kwargs)
+            return random_state()[2:] != before
 
     def with_module(self, module: torch.nn.Module) -> "TorchModel":
         """The same calls, on a model that has been changed."""
@@ -147,6 +179,8 @@ class TorchModel(TorchProblem):
             notes.append(
                 f"The model writes to its state ({state}). The export has none, so only outputs count."
             )
+        if self.is_random:
+            notes.append(SAME_DRAWS)
         if self._python_writes and len(self.calls) > 1:
             notes.append("The model keeps state in Python, so it is called more than once on the same build.")
         if unread := self.unread():
@@ -163,7 +197,7 @@ class TorchModel(TorchProblem):
     def _visits(self) -> list[list[Visit]]:
         visits = []
         for call in map(fresh, self.calls):
-            with restoring(self.model), torch.no_grad(), not_compiling(), _visiting(self.model) as found:
+            with restoring(self.model), self.mode.calling(), not_compiling(), _visiting(self.model) as found:
                 self.model(*call.args, **call.kwargs)
             visits.append(found)
         return visits
@@ -179,7 +213,9 @@ class TorchModel(TorchProblem):
         # An export keeps a buffer that the outermost module replaces, and may lose an inner one's.
         is_nested = any(name.startswith(f"{module}.") for name in self._changed)
         calls_of_it = mark_varying(list(filter(None, calls)))
-        part = TorchProblem(_Holder(inner) if is_nested else inner, calls_of_it, stateless=self.stateless)
+        part = TorchProblem(
+            _Holder(inner) if is_nested else inner, calls_of_it, None, self.stateless, self.mode
+        )
         part.starts_afresh = self.starts_afresh
         return part
 

@@ -8,7 +8,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -17,10 +19,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from firstbad.judge.compare import EPSILON, Comparison, worst
 from firstbad.judge.expected import OF_THE_LARGEST, compare_narrow
+from firstbad.judge.leaves import leaves
 from firstbad.judge.outcomes import Failure, Verdict, shorten
 from firstbad.judge.parts import NO_DIGITS
 from firstbad.subjects.torch.hooks import EachCall, Place, locating
-from firstbad.subjects.torch.problem import TorchProblem
+from firstbad.subjects.torch.problem import Mode, TorchProblem
 from firstbad.subjects.torch.program import aten_name
 from firstbad.subjects.torch.shadow import Shadow, has_shadow
 from firstbad.subjects.torch.state import fresh, restoring
@@ -29,6 +32,8 @@ from firstbad.subjects.torch.tape import function_name, nested_leaves
 SAMPLE = 1 << 18  # elements kept of each of the original's results
 JUMP = 4.0  # an operation is a suspect when its error is this many times what it was given
 BLURRED = 0.1  # of a small sum. More than this is another answer
+MOST_NODES = 64  # of the backward graph, for one torch call
+VANISHED = 0.05  # of a gradient's total size
 ORDERINGS = {"sort", "argsort", "topk"}
 CHOICES = {*ORDERINGS, "argmax", "argmin", "max", "min", "gt", "ge", "lt", "le"}
 SUMS = {"linear", "matmul", "sum", "mean", "dot", "einsum", "addmm"}
@@ -43,6 +48,7 @@ class Operation:
     inherited: float  # this and `made` are in multiples of what rounding explains
     made: float | None
     detail: str = ""
+    in_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,14 +67,16 @@ class Trace:
 
 
 @contextmanager
-def _paired(model: torch.nn.Module, visit: Callable[..., Any], counts: Counter[Any]) -> Iterator[None]:
+def _paired(
+    model: torch.nn.Module, visit: Callable[..., Any], counts: Counter[Any], mode: Mode
+) -> Iterator[None]:
     def with_a_key(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, place = function_name(function), here()
         counts[name, place] += 1
         key = name, place, counts[name, place]
         return visit(key, _tensors((args, kwargs)), lambda: function(*args, **kwargs))
 
-    with torch.no_grad(), locating(model, sys._getframe(2)) as here, EachCall(with_a_key):
+    with mode.calling(), locating(model, sys._getframe(2)) as here, EachCall(with_a_key):
         yield
 
 
@@ -86,23 +94,52 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten()[:: (tensor.numel() // SAMPLE) | 1] if tensor.is_floating_point() else tensor
 
 
+def _gradient_hooks(inputs: list[torch.Tensor], result: Any, see: Callable[[int, Any], None]) -> None:
+    """`see` gets each gradient that this call hands back, apart from those of the inputs' other readers."""
+    ends = {
+        torch.autograd.graph.get_gradient_edge(x).node
+        for x in inputs
+        if x.requires_grad and torch.is_grad_enabled()
+    }
+    pending = [x.grad_fn for x in _tensors(result) if x.grad_fn and x.grad_fn not in ends]
+    nodes, numbers = set(), count()
+    while pending and ends:
+        if (node := pending.pop()) in nodes:
+            continue
+        nodes.add(node)
+        for place, (before, _) in enumerate(node.next_functions):
+            if before in ends:
+                node.register_hook(partial(_hand_on, see, next(numbers), place))
+            elif before and len(nodes) < MOST_NODES:
+                pending.append(before)
+
+
+def _hand_on(see: Callable[[int, Any], None], number: int, place: int, given: Any, _: Any) -> None:
+    if given[place] is not None and given[place].layout == torch.strided:
+        see(number, given[place])
+
+
 def record_original(problem: TorchProblem) -> Original:
     original: Original = {}
 
     def visit(key: Any, inputs: list[torch.Tensor], run: Callable[[], Any]) -> Any:
         result = run()
-        results = _results(key[0], inputs, result)
+        _gradient_hooks(inputs, result, lambda at, gradient: keep((key, at), [gradient]))
+        keep(key, _results(key[0], inputs, result))
+        return result
+
+    def keep(key: Any, results: list[torch.Tensor]) -> None:
         original[key] = [
             (x.shape, _sample(x).clone(), bool((x.abs() < 1e8).all()) if x.is_floating_point() else False)
-            for x in results
+            for x in map(torch.detach, results)
         ]
-        return result
 
     counts: Counter[Any] = Counter()
     with restoring(problem.model):
         for call in map(fresh, problem.calls):
-            with _paired(problem.model, visit, counts):
-                problem.model(*call.args, **call.kwargs)
+            with _paired(problem.model, visit, counts, problem.mode):
+                output = problem.model(*call.args, **call.kwargs)
+            problem.gradients(problem.model, call, leaves(output))
     return original
 
 
@@ -116,6 +153,7 @@ class _Follower:
         self._original, self._dtype = original, dtype
         self._taints = WeakIdKeyDictionary()
         self._raised: Operation | None = None
+        self._gradients: list[Operation] = []  # in the order of the backward pass
 
     def follow(self, problem: TorchProblem, backend: Any) -> Trace:
         counts: Counter[Any] = Counter()
@@ -123,20 +161,42 @@ class _Follower:
         for number, (call, expected) in enumerate(zip(problem.calls, problem.expected(), strict=True)):
             call = fresh(call)
             try:
-                with _paired(narrow, self._visit, counts):
+                with _paired(narrow, self._visit, counts, problem.mode):
                     output = narrow(*call.args, **call.kwargs)
+                gradients = problem.gradients(narrow, call, leaves(output))
             except Exception as error:
                 self.trace.trial = Verdict("crash", failure=Failure.of(error), call=number)
                 self.trace.culprit = self._raised
                 break
-            found = problem.leaves_of(output, call, {}, {})
+            found = problem.leaves_of(output, call, {}, {}) | gradients
             comparison = backend.yardstick(expected).compare(found)
             self.trace.trial = Verdict("wrong" if comparison.wrong else "clean", comparison, call=number)
+            if self.trace.trial.in_backward:
+                self.trace.culprit = self._first_lost_gradient()
+                break
+            self._gradients.clear()
             if comparison.wrong:
                 reaching = {each for x in _tensors(list(found.values())) for each in self._taint(x).blamed}
                 self.trace.culprit = min(reaching or self.trace.suspects, key=lambda x: x.index, default=None)
                 break
         return self.trace
+
+    def _see_gradient(self, key: Any, op: str, at: int, gradient: torch.Tensor) -> None:
+        """That of one input of an operation."""
+        if (partners := self._original.get((key, at))) and partners[0][0] == gradient.shape:
+            found = replace(self._compare([gradient], partners), name="the gradient that it hands back")
+            original = partners[0][1]
+            lost = original[_sample(gradient) == 0].abs().sum() / original.abs().sum()
+            detail = (
+                f"{found.name} vanishes: {lost:.0%} of it is flushed to zero" if lost > VANISHED else found
+            )
+            inherited = max((each.made or 0 for each in self._gradients[-1:]), default=0.0)
+            index = len(self.trace.operations)
+            self._gradients.append(Operation(index, op, key[1], inherited, found.excess, str(detail), True))
+            self.trace.operations.append(self._gradients[-1])
+
+    def _first_lost_gradient(self) -> Operation | None:
+        return next((each for each in self._gradients if (each.made or 0) > 1), None)
 
     def _taint(self, tensor: torch.Tensor) -> Taint:
         return self._taints.get(tensor, Taint())
@@ -153,6 +213,7 @@ class _Follower:
             self._raised = Operation(index, op, place, inherited, None, str(Failure.of(error)))
             self.trace.operations.append(self._raised)
             raise
+        _gradient_hooks(inputs, result, partial(self._see_gradient, key, op))
         results, partners = _results(name, inputs, result), self._original.get(key, [])
         is_paired = results and [x.shape for x in results] == [shape for shape, *_ in partners]
         excess = inherited

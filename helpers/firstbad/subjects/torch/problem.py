@@ -5,6 +5,7 @@ import copy
 import random
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -14,10 +15,21 @@ import torch
 
 from firstbad.errors import SetupError
 from firstbad.judge.expected import CloseCalls, Expected, Later, Leaves, Once, Tf32
-from firstbad.judge.leaves import Input, Nothing, Opaque, SideEffect, State, as_array, is_array, leaves
+from firstbad.judge.leaves import (
+    Gradient,
+    Input,
+    Nothing,
+    Opaque,
+    SideEffect,
+    State,
+    as_array,
+    is_array,
+    leaves,
+)
 from firstbad.judge.parts import Spread
 from firstbad.search.contracts import Backend
 from firstbad.search.recipe import Form
+from firstbad.subjects.torch.gradients import gradients_of, reached_from, roots_among
 from firstbad.subjects.torch.perturbations import REACHES, Nudge, Shake
 from firstbad.subjects.torch.shadow import Shadow, has_shadow
 from firstbad.subjects.torch.state import (
@@ -41,6 +53,7 @@ from firstbad.torch_compat import (
     not_compiling,
     unmark,
 )
+from firstbad.torch_settings import own_random_state
 from firstbad.workers import runs_in_place
 
 AFTER = "after the call, "
@@ -60,6 +73,25 @@ class Call:
         return watch_plain_inputs(vars(self))
 
 
+@dataclass(frozen=True)
+class Mode:
+    """How a model is run."""
+
+    gradients: bool = False  # with a backward pass after each call
+    is_seeded: bool = False  # each call draws the same random numbers, on both sides
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        torch.clear_autocast_cache()  # its casts of the weights belong to an earlier run
+        with own_random_state() if self.is_seeded else nullcontext(), torch.set_grad_enabled(self.gradients):
+            if self.is_seeded:
+                torch.manual_seed(0)
+            yield
+
+
+INFERENCE = Mode()
+
+
 class TorchProblem:
     def __init__(
         self,
@@ -67,13 +99,15 @@ class TorchProblem:
         calls: Sequence[Call],
         names: Sequence[str] | None = None,
         stateless: bool = False,
+        mode: Mode = INFERENCE,
     ) -> None:
         """`names` labels the outputs of a piece.
 
         If `stateless`, each call starts afresh and side effects pass.
         """
         self.model, self.calls, self.names, self.stateless = model, list(calls), names, stateless
-        self.starts_afresh = stateless
+        self.starts_afresh, self.mode = stateless, mode
+        self._outside: list[torch.Tensor] | None = None  # what needs a gradient, and is not in the model
         self.remarks: list[str] = []
         self._expected: list[Expected] | None = None
         self._changed: set[str] = set()  # the state that eager writes to
@@ -91,8 +125,11 @@ class TorchProblem:
                 is_overwritten = watch_output(None)
                 for number, call in enumerate(map(fresh, calls)):
                     before, in_python, changes = state_of(self.model), PythonState(self.model), call.watch()
-                    with not_compiling(), shadow:
+                    with not_compiling(), self.mode.calling(), shadow:
                         output = self.model(*call.args, **call.kwargs)
+                        gradients = self.gradients(
+                            self.model, call, leaves(output) if self.mode.gradients else {}
+                        )
                     self._reuses_outputs |= is_overwritten()
                     is_overwritten = watch_output(output if number + 1 < len(calls) else None)
                     state = state_of(self.model)
@@ -103,14 +140,39 @@ class TorchProblem:
                     }
                     if in_python.has_changed() or any(map(shadow.wrote_to, in_python.tensors)):
                         self._python_writes.add(number)
-                    yield self.leaves_of(output, call, state, changes())
+                    yield self.leaves_of(output, call, state, changes()) | gradients
+
+    def gradients(self, model: torch.nn.Module, call: Call, outputs: Leaves) -> dict[str, torch.Tensor]:
+        if not self.mode.gradients:
+            return {}
+        roots, tensors = roots_among(outputs), state_of(model) | call.tensors()
+        if self._outside is None:  # as for a function that closes over a module
+            known = set(map(id, tensors.values()))
+            self._outside = [each for each in reached_from(roots) if id(each) not in known]
+        outside = {f"tensor {at + 1} from outside the model": x for at, x in enumerate(self._outside)}
+        return gradients_of(roots, tensors | outside)
+
+    def _gradients_like(
+        self, eager: Leaves, model: torch.nn.Module, call: Call, output: Any
+    ) -> dict[str, Any]:
+        """A build may give its outputs as a flat list, and zeros for what the loss leaves out."""
+        if not self.mode.gradients:
+            return {}
+        outputs = leaves(output)
+        names = [name for name in eager if not isinstance(name, SideEffect | Gradient)]
+        if self.names is None and len(names) == len(outputs) and outputs.keys() != set(names):
+            outputs = dict(zip(names, outputs.values(), strict=True))
+        has_a_loss = len(roots_among(outputs)) < len(outputs)
+        found = self.gradients(model, call, outputs)
+        return {name: x for name, x in found.items() if name in eager or not has_a_loss or x.any()}
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
         with restoring(self.model), new_graph_caches(), crashes_are_raised(), torch.no_grad():
             own = set() if self.stateless else state_of(self.model).keys() - self._changed
             before = random.getstate()
-            model, compiled = self.build(backend)
+            with torch.set_grad_enabled(self.mode.gradients):
+                model, compiled = self.build(backend)
             random.setstate(before)  # so that the calls draw what they drew in eager
             self.remarks = backend.remarks(compiled)
             # After the build, which may fold or quantise the weights as it likes.
@@ -120,7 +182,9 @@ class TorchProblem:
                 if backend.compiles_each_shape:
                     unmark(call.tensors().values())
                 changes = call.watch()
-                output = compiled(*call.args, **call.kwargs)
+                with self.mode.calling():
+                    output = compiled(*call.args, **call.kwargs)
+                    gradients = self._gradients_like(wanted.eager, model, call, output)
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()  # or this call's error would be raised later
                 state, changed = _state(model, compiled), {} if self.stateless else changes()
@@ -135,6 +199,7 @@ class TorchProblem:
                 found |= {path: wanted.eager[path] for path in hidden}
                 if backend.traits.flattens:
                     found = self._with_eagers_names(output, found, wanted.eager, backend)
+                found |= gradients
                 found |= {State(f"{AFTER}a write to model.{x}"): "a write" for x in written(state)}
                 found |= {
                     Input(f"{AFTER}a write to {x}"): "a write"
@@ -169,7 +234,7 @@ class TorchProblem:
         """Match a flat list of tensors by position. Any other output must have eager's own names."""
         effects = {name: leaf for name, leaf in found.items() if isinstance(name, SideEffect)}
         outputs = {name: leaf for name, leaf in found.items() if name not in effects}
-        names = [name for name in eager if not isinstance(name, SideEffect)]
+        names = [name for name in eager if not isinstance(name, SideEffect | Gradient)]
         if list(map(_words, outputs)) == list(map(_words, names)):  # as with a dict in place of a dataclass
             return dict(zip(names, outputs.values(), strict=True)) | effects
         listed = output if type(output) in (list, tuple) else [output]

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from firstbad.search.stand_ins import LONGEST_LIST, is_plain, numpy_source, stand_in
-from firstbad.subjects.torch.tape import Ref, Size, Step, Tape, nested_leaves, nested_map
+from firstbad.subjects.torch.tape import HOOK, Ref, Size, Step, Tape, nested_leaves, nested_map
 from firstbad.torch_compat import OpOverload, OpPacket
 
 LONGEST_LINE = 96
@@ -135,7 +135,7 @@ class _Writer:
         if step.has_effect or self.uses[step.result.name] != 1:
             return False
         for other in later:
-            if (other.place, other.autocast) != (step.place, step.autocast):
+            if (other.place, _contexts(other)) != (step.place, _contexts(step)):
                 return False
             if Ref(step.result.name) in [
                 x for x in nested_leaves((other.args, other.kwargs)) if type(x) is Ref
@@ -144,6 +144,11 @@ class _Writer:
             if other.has_effect:
                 return False
         return False
+
+
+def _contexts(step: Step) -> str:
+    autocast = [f"torch.autocast({step.autocast[0]!r}, {step.autocast[1]})"] if step.autocast else []
+    return ", ".join([*autocast, "torch.no_grad()"] if step.stops_gradients else autocast)
 
 
 def write_program(
@@ -161,14 +166,9 @@ def write_program(
     writer.text |= inputs | {name: f"self.{attribute}" for name, attribute in held.items()}
 
     lines = [f"{inputs[name]} = {inputs[name]}.clone()" for name in private]
-    for autocast, run in groupby(enumerate(steps), key=lambda pair: pair[1].autocast):
+    for contexts, run in groupby(enumerate(steps), key=lambda pair: _contexts(pair[1])):
         block = [line for at, step in run for line in writer.statements(step, steps[at + 1 : at + 30])]
-        if autocast and block:
-            block = [
-                f"with torch.autocast({autocast[0]!r}, {autocast[1]}):",
-                *(f"    {line}" for line in block),
-            ]
-        lines += block
+        lines += [f"with {contexts}:", *(f"    {line}" for line in block)] if contexts and block else block
     returned = [writer.text[name] for name in outputs]
     if len(returned) == 1 and lines and lines[-1].startswith(f"{returned[0]} = "):
         returned = [lines.pop().partition(" = ")[2]]
@@ -199,13 +199,17 @@ def aten_name(name: str) -> str | None:
 def op_name(step: Step) -> str:
     if isinstance(step.function, OpOverload):
         return str(step.function.overloadpacket)
+    if isinstance(owner := getattr(step.function, "__self__", None), type) and step.name == "apply":
+        return f"{owner.__name__}.apply"
+    if step.name == HOOK:
+        return f"Tensor.{HOOK}"
     return aten_name(step.name) or (step.lowered[-1] if step.lowered else f"aten.{step.name.strip('_')}")
 
 
 class Speller:
     def __init__(self, value: Callable[[str], str]) -> None:
         self._value = value
-        self.objects: dict[str, Any] = {}  # what has no spelling; a script that needs one cannot stand alone
+        self.objects: dict[str, Any] = {}  # what has no spelling. A script needs its source
 
     def call(self, step: Step) -> str:
         name, function = step.name, step.function
@@ -238,6 +242,8 @@ class Speller:
         if isinstance(function, OpOverload | OpPacket):
             return f"torch.ops.{function}"
         name = function.__name__
+        if name == "apply" and isinstance(function.__self__, type):
+            return f"{self._object(function.__self__)}.apply"
         for prefix, home in HOMES.items():
             if getattr(home, name, None) is function:
                 return f"{prefix}.{name}"

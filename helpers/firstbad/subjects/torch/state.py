@@ -29,7 +29,7 @@ def fresh[T](value: T, shared: Iterable[Any] = (), stand_in: Callable[[Any], Any
     with_history = [each for each in tensors_in(value, "").values() if not each.is_leaf]
     detached = {id(each): copy.deepcopy(each.detach()) for each in with_history}
     for each in with_history:
-        vars(detached[id(each)]).update(vars(each))
+        vars(detached[id(each)].requires_grad_()).update(vars(each))
     return copy.deepcopy(value, detached | {id(each): stand_in(each) for each in shared})
 
 

@@ -7,11 +7,13 @@ through graph breaks. It holds the calls as the user wrote them, which lets a re
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from math import prod
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -19,15 +21,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from firstbad.judge.outcomes import user_line
 from firstbad.search.stand_ins import literals_in
 from firstbad.subjects.torch.hooks import EachCall, EachOperation, Place, locating
-from firstbad.subjects.torch.problem import Call
+from firstbad.subjects.torch.problem import Call, Mode
 from firstbad.subjects.torch.state import fresh, restoring, state_of, tensors_in
-from firstbad.torch_compat import not_compiling
+from firstbad.torch_compat import not_compiling, outside_torch_function_mode
 from firstbad.torch_settings import autocast_now
 
 # These hand a tensor's value to Python, where a tracer cannot follow.
 READS_VALUE = {
     "__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose",
 }  # fmt: skip
+
+
+HOOK = "register_hook"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Layout:
     stride: tuple[int, ...]
     dtype: torch.dtype
     storage: str  # the first value that lived in this memory
+    needs_grad: bool = False
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Step:
     autocast: tuple[str, torch.dtype] | None
     place: Place
     literals: frozenset[Any] = frozenset()  # those of its arguments that are written in the model's source
+    stops_gradients: bool = False  # it ran under no_grad, in a model whose gradients are judged
 
     @property
     def name(self) -> str:
@@ -62,7 +69,7 @@ class Step:
 
     @property
     def has_effect(self) -> bool:
-        return bool(self.writes) or self.name in READS_VALUE
+        return bool(self.writes) or self.name in (*READS_VALUE, HOOK)
 
 
 @dataclass
@@ -72,6 +79,7 @@ class Tape:
     inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     held: dict[str, torch.Tensor] = field(default_factory=dict)  # parameters, buffers and constants
     outputs: list[str] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # what the model or its call knows those values by
 
 
 def function_name(function: Any) -> str:
@@ -105,7 +113,7 @@ class _Recorder:
         here: Callable[[], Place],
     ) -> None:
         self.tape = Tape()
-        self._here = here
+        self._here, self._has_gradients = here, torch.is_grad_enabled()
         self.place: Place | None = None  # set from the metadata of a loaded program
         self.names, self._storages = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._before_write = before_write
@@ -113,14 +121,15 @@ class _Recorder:
         for path, tensor in call.tensors().items():
             if tensor not in self.names:
                 keyword = re.fullmatch(r"kwargs\['(\w+)'\]", path)
-                self.tape.inputs[self._name(tensor, keyword[1] if keyword else "x").name] = fresh(tensor)
+                name = self._name(tensor, keyword[1] if keyword else "x").name
+                self.tape.inputs[name], self.tape.names[name] = fresh(tensor), path
 
     def _name(self, tensor: torch.Tensor, hint: str) -> Ref:
         name = f"{hint}#{len(self.tape.layouts)}"
         dense = tensor.layout == torch.strided and not tensor.is_nested
         storage = self._storages.setdefault(tensor.untyped_storage(), name) if dense else name
         shape, stride = (tuple(tensor.shape), tensor.stride()) if dense else ((), ())
-        self.tape.layouts[name] = Layout(shape, stride, tensor.dtype, storage)
+        self.tape.layouts[name] = Layout(shape, stride, tensor.dtype, storage, tensor.requires_grad)
         self.names[tensor] = name
         return Ref(name)
 
@@ -130,7 +139,8 @@ class _Recorder:
         if value not in self.names:
             known = self._state_names.get(id(value))
             hint = known.rpartition(".")[2] if known else "constant"
-            self.tape.held[self._name(value, hint).name] = value if known else fresh(value)
+            name = self._name(value, hint).name
+            self.tape.held[name], self.tape.names[name] = value if known else fresh(value), known or ""
         return Ref(self.names[value])
 
     def visit(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -152,7 +162,7 @@ class _Recorder:
         writes = tuple(dict.fromkeys(filter(None, storages)))
         makes_tensors = any(isinstance(each, torch.Tensor) for each in nested_leaves(result))
         changes_nothing = args and result is args[0] and not ops and name != "contiguous"
-        if (makes_tensors or writes or name in READS_VALUE) and not changes_nothing:
+        if (makes_tensors or writes or name in (*READS_VALUE, HOOK)) and not changes_nothing:
             made = nested_map(lambda x: self._name(x, name) if isinstance(x, torch.Tensor) else None, result)
             step = Step(
                 function,
@@ -161,10 +171,11 @@ class _Recorder:
                 result=made if makes_tensors else None,
                 writes=writes,
                 lowered=tuple(dict.fromkeys(str(op.overloadpacket) for op in ops)),
-                is_view=all(op.is_view for op in ops) and name not in READS_VALUE,
+                is_view=all(op.is_view for op in ops) and name not in (*READS_VALUE, HOOK),
                 autocast=autocast_now(),
                 place=self.place or self._here(),
                 literals=self._literals(nested_leaves(referred)),
+                stops_gradients=self._has_gradients and not torch.is_grad_enabled(),
             )
             self.tape.steps.append(step)
         return result
@@ -196,12 +207,30 @@ class _LoadedProgram(torch.fx.Interpreter):
         return super().run_node(node)
 
 
-def record(model: torch.nn.Module, call: Call) -> Tape:
+@contextmanager
+def _whole_functions(recorder: _Recorder, has_gradients: bool) -> Iterator[None]:
+    """A custom autograd.Function is one step, or a piece would lose its backward."""
+    plain = vars(torch.autograd.Function)["apply"]
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = plain.__get__(None, kind)
+        if not torch.overrides.has_torch_function((object(),)) or kind.__module__.startswith("torch."):
+            return bound(*args, **kwargs)  # it is part of another step
+        with outside_torch_function_mode():
+            return recorder.visit(bound, args, kwargs)
+
+    with (
+        patch.object(torch.autograd.Function, "apply", classmethod(apply)) if has_gradients else nullcontext()
+    ):
+        yield
+
+
+def record(model: torch.nn.Module, call: Call, mode: Mode) -> Tape:
     call = fresh(call)
-    with restoring(model) as before_write, torch.no_grad(), locating(model, sys._getframe()) as here:
+    with restoring(model) as before_write, mode.calling(), locating(model, sys._getframe()) as here:
         recorder = _Recorder(model, call, before_write, here)
         before = state_of(model)
-        with not_compiling(), EachCall(recorder.visit):
+        with not_compiling(), EachCall(recorder.visit), _whole_functions(recorder, mode.gradients):
             if is_loaded_program(model):
                 flat = torch.utils._pytree.tree_leaves((call.args, call.kwargs))
                 output = _LoadedProgram(model, recorder).run(*flat, enable_io_processing=False)

@@ -11,10 +11,11 @@ import torch
 
 from firstbad.search.contracts import Backend, Draft, Given, Node, inputs_of, needed
 from firstbad.subjects.torch import torch_repro
-from firstbad.subjects.torch.problem import Call, TorchProblem
+from firstbad.subjects.torch.gradients import leaf_name
+from firstbad.subjects.torch.problem import Call, Mode, TorchProblem
 from firstbad.subjects.torch.program import Program, makes_of, op_name, reads_of, withhold, write_program
 from firstbad.subjects.torch.state import fresh
-from firstbad.subjects.torch.tape import Ref, Size, Step, Tape, merge, nested_leaves, nested_map, record
+from firstbad.subjects.torch.tape import HOOK, Ref, Size, Step, Tape, merge, nested_leaves, nested_map, record
 from firstbad.torch_compat import as_if, dynamic_dims, mark_dynamic
 
 Moment = tuple[str, int]  # a value, and how many writes its memory has had
@@ -24,7 +25,7 @@ COPY_OF = "copy of "
 
 class TapeGraph:
     def __init__(self, problem: TorchProblem, failing: int, traces_as: Sequence[str] = ()) -> None:
-        self.stateless = problem.stateless
+        self.stateless, self.mode = problem.stateless, problem.mode
         try:  # a model may take another path for a tracer, and that is the one that the backend builds
             with as_if(*traces_as):
                 tapes, probes = _record_all(problem)
@@ -53,7 +54,7 @@ class TapeGraph:
             if not isinstance(value, Ref | Size):
                 return value
             layout = self.tape.layouts[value.name]
-            return layout.shape, layout.stride, layout.dtype, value.name in self.tape.held
+            return layout.shape, layout.stride, layout.dtype, layout.needs_grad, value.name in self.tape.held
 
         return Node(
             index,
@@ -63,9 +64,12 @@ class TapeGraph:
             step.place.scope or ("",),
             step.place.source,
             step.place.code,
-            form=repr((step.name, nested_map(form, (step.args, step.kwargs)), step.autocast)),
+            form=repr(
+                (step.name, nested_map(form, (step.args, step.kwargs)), step.autocast, step.stops_gradients)
+            ),
             is_view=step.is_view,
             lowered=step.lowered,
+            gradients=tuple(leaf_name(known) for x in reads_of(step) if (known := self.tape.names.get(x))),
         )
 
     def can_judge(self, value: str) -> bool:
@@ -91,7 +95,7 @@ class TapeGraph:
                 for name, moment in self._moments[at].items():
                     if moment in missing and len(found[moment]) == call:
                         found[moment].append(self._safe(name, live[name]))
-                if at + 1 < end:
+                if at + 1 < end and step.name != HOOK:
                     _play(step, live)
                 for name in self._moments[at]:
                     if last_read[name] == at:
@@ -174,16 +178,24 @@ class TapeGraph:
     ) -> TorchProblem:
         module = program.module({name: self._safe(name, values[0][name]) for name in program.held})
         calls = [
-            Call(tuple(mark_dynamic(each[name].detach(), self.varying(name)) for name in program.inputs))
+            Call(tuple(mark_dynamic(self._as_an_input(x, each[x]), self.varying(x)) for x in program.inputs))
             for each in values
         ]
-        return TorchProblem(module, calls, returned, self.stateless)
+        return TorchProblem(module, calls, returned, self.stateless, self.mode)
+
+    def _as_an_input(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        needs_grad = self.mode.gradients and self.tape.layouts[name].needs_grad and value.is_floating_point()
+        return value.detach().requires_grad_(needs_grad)
 
     def drafts(self, nodes: Sequence[Node], outputs: Sequence[str], backend: Backend) -> Iterator[Draft]:
         program, _ = self.program(nodes, outputs, shared=True)
         dynamic = {name: [] if backend.compiles_each_shape else self.varying(name) for name in program.inputs}
         writes = any(self.steps[node.index].writes for node in nodes) and not self.stateless
-        return torch_repro.drafts(program, self.values(nodes), dynamic, backend, nodes, writes)
+        values = [
+            each | {name: self._as_an_input(name, each[name]) for name in program.inputs}
+            for each in self.values(nodes)
+        ]
+        return torch_repro.drafts(program, values, dynamic, backend, nodes, writes, self.mode)
 
 
 def _copying(name: str, after: Step) -> Step:
@@ -209,11 +221,11 @@ def _play(step: Step, live: dict[str, torch.Tensor]) -> None:
 
 
 def _record_all(problem: TorchProblem) -> tuple[list[Tape], list[Tape]]:
-    tapes = [record(problem.model, call) for call in problem.calls]
-    return tapes, _at_another_size(problem.model, problem.calls[0]) if len(tapes) == 1 else []
+    tapes = [record(problem.model, call, problem.mode) for call in problem.calls]
+    return tapes, _at_another_size(problem.model, problem.calls[0], problem.mode) if len(tapes) == 1 else []
 
 
-def _at_another_size(model: torch.nn.Module, call: Call) -> list[Tape]:
+def _at_another_size(model: torch.nn.Module, call: Call, mode: Mode) -> list[Tape]:
     """With one input and a dynamic mark, a second run shows which sizes follow from the marked one."""
 
     def resized(grow: Any, value: Any) -> Any:
@@ -225,7 +237,9 @@ def _at_another_size(model: torch.nn.Module, call: Call) -> list[Tape]:
     if any(map(dynamic_dims, call.tensors().values())):
         for grow in (lambda size: size + 2, lambda size: size * 2, lambda size: size // 2):
             try:
-                return [record(model, Call(*nested_map(partial(resized, grow), (call.args, call.kwargs))))]
+                return [
+                    record(model, Call(*nested_map(partial(resized, grow), (call.args, call.kwargs))), mode)
+                ]
             except Exception:
                 continue  # the model does not take that size
     return []

@@ -1,6 +1,7 @@
 """repro.py for a torch program: the same source that the search built, with seeded values."""
 
 import ast
+import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -25,7 +26,8 @@ from firstbad.search.stand_ins import (
     withheld_in,
     written,
 )
-from firstbad.subjects.torch.problem import Call, TorchProblem
+from firstbad.subjects.torch.gradients import backward
+from firstbad.subjects.torch.problem import Call, Mode, TorchProblem
 from firstbad.subjects.torch.program import Program, Speller, stand_in_for
 from firstbad.subjects.torch.tape import nested_leaves
 from firstbad.torch_compat import custom_op_kernels
@@ -43,9 +45,11 @@ def drafts(
     backend: Backend,
     nodes: Sequence[Node],
     writes: bool,
+    mode: Mode,
 ) -> Iterator[Draft]:
     recipe = backend.recipe(Form(any(dynamic.values())))
     definitions, kernels = recipe.standing_alone(), _custom_ops(nodes)
+    kernels += [x for each in program.objects.items() for x in definitions_of(*each, {"torch"})]
     withheld = withheld_in([*definitions, *kernels])
     globals_ = sendable(withheld)
 
@@ -62,12 +66,13 @@ def drafts(
             names["stored"] = real
             exec(model.replace(LOAD, "stored"), names)
             module, calls = names["make"]()
-            return TorchProblem(module, [Call(args) for args in calls], stateless=backend.traits.stateless)
+            return TorchProblem(module, [Call(args) for args in calls], None, backend.traits.stateless, mode)
 
         def script(trial: Verdict, check: Check) -> str:
             made, loads = problem(), {name: f'{LOAD}["{name}"]' for name in globals_ if name in real}
             imports, helpers = written(definitions, loads)
             imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
+            imports += ["from typing import Any"] if mode.gradients else []
             if "F." in model:
                 imports.append("import torch.nn.functional as F")
             kernel_imports, own_ops = written(kernels, loads)
@@ -85,6 +90,8 @@ def drafts(
                 on_a_gpu=any(each.is_cuda for each in values[0].values()),
                 example=next(at for at, call in enumerate(made.calls) if call is made.example()),
                 writes=writes,
+                is_seeded=mode.is_seeded,
+                backward=inspect.getsource(backward).strip() if mode.gradients else "",
                 values_file=VALUES_FILE if real else None,
             )
 
@@ -133,7 +140,9 @@ def _model_source(
 ) -> str:
     def make(name: str, call: int) -> str:
         key, tensor = _key(name, call, program), values[call][name]
-        return _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
+        source = _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
+        needs_grad = tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
+        return f"{source}.requires_grad_()" if needs_grad else source
 
     lines = [f"def real(name):\n    return {LOAD}[name].clone()\n\n"] if real else []
     lines += [f'{name} = {LOAD}["{name}"]\n' for name in program.withheld if name in real]

@@ -1,0 +1,147 @@
+"""The backward pass. The planted backends are stand-ins: AOTAutograd's graphs, edited and run in eager."""
+
+import random
+
+import pytest
+import torch
+from hosts import Apply, Host, blamed, inputs, run_repro
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from firstbad import Diagnosis, diagnose
+
+
+def bad_backward(gm, example_inputs):
+    """The backward of sigmoid is off by 5%, and that of softplus is refused."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    def backward(graph, _):
+        assert "softplus_backward" not in graph.code, "no kernel for this"
+        for node in graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.sigmoid_backward.default
+        ):
+            with graph.graph.inserting_before(node):
+                scaled = graph.graph.call_function(torch.ops.aten.mul.Tensor, (node.args[0], 1.05))
+            node.args = (scaled, node.args[1])
+        graph.recompile()
+        return make_boxed_func(graph)
+
+    return aot_autograd(fw_compiler=lambda x, _: make_boxed_func(x), bw_compiler=backward)(gm, example_inputs)
+
+
+def judged(model, args=None, **options):
+    return diagnose(model, args or inputs(), progress=False, **{"backend": bad_backward, **options})
+
+
+def test_a_model_in_train_mode_has_its_backward_located_and_reproduced(tmp_path):
+    model = Host(c=torch.sigmoid).train()
+    model.blocks.a.first.weight.grad = mine = torch.ones(8, 8)
+    found = judged(model)
+    assert (found.outcome, blamed(found)) == ("wrong", [("blocks.c", ["aten.sigmoid"])])
+    assert found.culprits[0].in_backward and "in the backward pass" in repr(found)
+    assert list(found.table.query("made > 1")["operation"]) == ["backward of aten.sigmoid"]
+    found.save(tmp_path)
+    assert (
+        found.repro.confirmed and run_repro(tmp_path) == 1 and Diagnosis.load(tmp_path).settings["gradients"]
+    )
+    assert model.blocks.a.first.weight.grad is mine and model.blocks.b.first.weight.grad is None
+
+
+@pytest.mark.parametrize(("mode", "gradients"), [("eval", None), ("train", False)])
+def test_a_clean_without_gradients_says_so(mode, gradients):
+    found = judged(getattr(Host(c=torch.sigmoid), mode)(), gradients=gradients)
+    assert found.outcome == "clean" and "forward only" in found.notes[-1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_faults_planted_in_the_backward_alone_are_each_found(seed):
+    rng = random.Random(seed)
+    healthy = [torch.tanh, torch.relu, nn.GELU(), nn.LayerNorm(8), nn.Dropout(0.3), nn.Softmax(-1)]
+    guilty = sorted(rng.sample("abcd", seed % 3))
+    model = Host(**{name: torch.sigmoid if name in guilty else rng.choice(healthy) for name in "abcd"})
+    found = judged(model.train(), gradients=True, locate_only=True)
+    assert found.outcome == ("wrong" if guilty else "clean")
+    assert blamed(found) == [(f"blocks.{name}", ["aten.sigmoid"]) for name in guilty]
+
+
+def test_a_crash_in_the_backward_pass_is_located():
+    found = judged(Host(b=nn.functional.softplus), gradients=True, locate_only=True)
+    assert (found.outcome, blamed(found)) == ("crash", [("blocks.b", ["aten.softplus"])])
+    assert "in its backward pass" in found.summary
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.ops.aten.sigmoid_backward(grad, grad.new_full((), 0.5))
+
+
+def test_a_custom_function_is_one_operation():
+    found = judged(Host(d=lambda x: Reversal.apply(x)), gradients=True)
+    assert blamed(found) == [("blocks.d", ["Reversal.apply"])] and found.repro.confirmed
+
+
+class Step(nn.Module):
+    """Tied weights, a bias whose gradient is zero, statistics, dropout, checkpointing, and its own loss."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.out, self.unused = nn.Embedding(20, 8), nn.Linear(8, 20), nn.Linear(8, 2)
+        self.body = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.2))
+        self.inner, self.out.weight = nn.Linear(8, 8), self.embed.weight
+
+    def forward(self, ids):
+        hidden = checkpoint(self.inner, self.body(self.embed(ids)), use_reentrant=False)
+        return {"loss": nn.functional.cross_entropy(self.out(hidden), ids), "more": self.unused(hidden)}
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_real_training_step_is_clean(dtype):
+    with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+        found = judged(Step(), (torch.arange(40) % 20,), backend="inductor", gradients=True)
+    assert found.outcome == "clean" and "forward and backward" in found.notes[-1], found
+
+
+def test_a_missing_gradient_is_wrong():
+    def backend(model):
+        model.blocks.b.first.bias.requires_grad_(False)
+        return model
+
+    found = judged(Host().train(), backend=backend, verdict_only=True)
+    assert found.outcome == "wrong" and "the gradient of blocks.b.first.bias is missing" in found.summary
+
+
+def test_a_gradient_that_eager_stops_is_wrong():
+    model = nn.Sequential(nn.Linear(8, 8), Apply(torch.detach), nn.Linear(8, 8))
+    found = judged(model, backend=lambda model: lambda x: model[2](model[0](x)), verdict_only=True)
+    assert found.outcome == "wrong" and "is not there in eager" in found.summary
+
+
+def test_the_weights_that_a_function_closes_over_are_judged():
+    model = Host(a=torch.sigmoid)
+    assert judged(lambda x: model(x), gradients=True, verdict_only=True).outcome == "wrong"
+
+
+def test_a_backend_with_no_backward_pass():
+    found = judged(Host().train(), backend=lambda model: torch.no_grad()(model))
+    assert found.outcome == "clean" and "Gradients were not judged" in found.notes[-1]
+    assert "no backward pass" in judged(Host(), backend="onnxruntime", gradients=True).summary
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "words"),
+    [
+        (lambda x: (x.abs() * 1e-3 + 1e-3).reciprocal() * 1e-3, "aten.reciprocal", "inf"),
+        (lambda x: (x * 3e4).clamp(-6e4, 6e4).mul(1e-4).mul(1e-4), "aten.mul", "vanishes"),
+    ],
+)
+def test_the_first_gradient_that_float16_loses(fault, op, words):
+    found = judged(Host(b=fault), backend="eager", dtype="float16", gradients=True, locate_only=True)
+    assert (found.outcome, blamed(found)) == ("wrong", [("blocks.b", [op])]), found
+    assert found.culprits[0].in_backward and words in found.culprits[0].detail
