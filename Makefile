@@ -3,13 +3,17 @@ PYTHON ?= $(shell cd / && python3 -c 'import sys; print(sys.executable)' || echo
 BIN := .venv/bin
 READY := .venv/.ready-$(shell cat .python-version)
 
-.PHONY: report test test-slow test-releases test-browser test-gpu record-gpu lint lab bench
+.PHONY: report test test-spawn test-slow test-releases test-browser test-gpu record-gpu lint lab bench
 
 report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-spawn: $(READY)
+	FIRSTBAD_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 --dist worksteal \
+	  tests/test_search.py tests/test_backends.py tests/test_onnx_files.py tests/test_gradients.py
 
 test-slow: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow

@@ -180,6 +180,34 @@ def test_lack_of_gpu_memory_blames_nobody():
     assert found.outcome == "error" and "not enough memory" in found.summary
 
 
+def asserts_on_erfc(model, args):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(model)(*args)
+
+    def compiled(x):
+        if "erfc" in graph.code:
+            x[torch.tensor([len(x)], device=x.device)]
+        return graph(x)
+
+    return compiled
+
+
+@cuda
+def test_a_device_side_assert_is_located_and_spares_the_caller():
+    x = inputs()[0].cuda()
+    found = diagnose(Host(b=torch.erfc).cuda(), (x,), backend=asserts_on_erfc)
+    assert (found.outcome, blamed(found)) == ("crash", [("blocks.b", ["aten.erfc"])])
+    assert found.repro.confirmed and x.isfinite().all()
+
+
+@cuda
+@pytest.mark.parametrize("name", ["llama", "bert", "vit", "resnet"])
+def test_a_healthy_training_step_is_clean(name):
+    model, args = healthy(name, "cuda")
+    assert diagnose(model.train(), args, gradients=True, verdict_only=True).outcome == "clean"
+
+
 @cuda
 def test_a_bad_index_is_caught_before_the_assert():
     x = torch.ones(3, device="cuda")
