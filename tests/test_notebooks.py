@@ -51,6 +51,14 @@ def test_mixtral_is_clean_on_the_workbench(tmp_path):
     assert (run.outcome, run.fix_verified, list(run.curve)) == ("clean", None, ["0", "1", "2", "3"])
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_minimum_is_mended_where_it_is_wrong(tmp_path):
+    executed = papermill(ROOT / "notebooks/recomputed_minimum.ipynb", tmp_path / "out.ipynb")
+    (run,) = load_runs(tmp_path / "out.ipynb")
+    assert (run.outcome, run.fix_verified, pictures(executed)) == ("wrong", True, 1)
+    assert max(run.curve.values()) > 1e-3
+
+
 def test_the_notebook_for_your_own_model(tmp_path):
     executed = papermill(ROOT / "notebooks/your_model.ipynb", tmp_path / "out.ipynb", "-p", "out", "saved")
     (run,) = load_runs(tmp_path / "out.ipynb")

@@ -14,7 +14,7 @@ def backward(outputs: list[Any]) -> None:
     seeded, roots, weights = torch.Generator().manual_seed(0), [], []
     floats = [x for x in outputs if torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())]
     for x in floats:
-        weight = torch.randn(x.shape, generator=seeded, device="cpu").bfloat16().to(x)
+        weight = (2 * torch.randint(-48, 48, x.shape, generator=seeded, device="cpu") + 1).to(x) / 64
         if x.requires_grad:
             roots.append(x)
             weights.append(torch.ones_like(x) if len(floats) == 1 and x.ndim == 0 else weight)
