@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 MODEL_FILE = """import subjects
 def healthy(): return subjects.healthy({0!r})
 def inductor(): return subjects.faulty({0!r}, "inductor")
+def training(): return subjects.faulty({0!r}, "training")
 def onnxruntime(): return subjects.faulty({0!r}, "onnxruntime")
 """
 Results = dict[str, dict[str, Any]]  # by "contender on subject"
@@ -50,6 +51,7 @@ ROWS = [
         Row(f"healthy, {x}", f"{x}: healthy", f"{x}: plain", goal=1 / 2)
         for x in ("file", "export", "inductor")
     ),
+    Row("culprit, gradients", "training: culprit", "training: plain", goal=1 / 2),
     *(Row(f"growth, {x}", f"{x}: culprit", f"{x}: plain", GROWING) for x in ("export", "inductor")),
     Row("a billion parameters", "inductor: culprit", "inductor: plain", ("llama-1B",)),
     Row("a sweep of four notebooks", "sweep: firstbad run", "sweep: papermill", ("",), goal=1.5),

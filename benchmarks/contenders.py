@@ -87,6 +87,10 @@ CONTENDERS = {
     "inductor: culprit": Contender(f"{MODEL.format('inductor')} --locate-only", diagnosed("aten.log1p")),
     "inductor: repro": Contender(MODEL.format("inductor"), diagnosed("aten.log1p", repro=True)),
     "inductor: minifier": Contender("python -m peers minify", printed("minimal:.*log1p")),
+    "training: plain": Contender("python -m peers plain_training", printed(r"ran \d")),
+    "training: culprit": Contender(
+        "firstbad diagnose model.py:training --gradients --locate-only --out out", diagnosed("Damped.apply")
+    ),
     "sweep: papermill": Contender(
         " && ".join(PAPERMILL.format(workbook="$WORKBOOK", name=name) for name in NOTEBOOKS) + " && echo ran",
         printed("ran\n$"),

@@ -21,6 +21,15 @@ def plain_inductor() -> None:
         print("ran", len(torch.compile(model)(**inputs)))
 
 
+def plain_training() -> None:
+    import torch
+    from model import training
+
+    model, inputs = training()
+    torch.compile(model)(**inputs)[0].sum().backward()
+    print("ran", sum(each.grad is not None for each in model.parameters()))
+
+
 def plain_onnxruntime() -> None:
     import torch
     from model import onnxruntime

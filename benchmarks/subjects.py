@@ -54,21 +54,35 @@ def faulty(name: str, backend: str) -> tuple[Any, dict[str, Any]]:
     import torch
     import torch._inductor.config
 
+    class Damped(torch.autograd.Function):
+        """Only its backward has the log1p that Inductor gets wrong."""
+
+        @staticmethod
+        def forward(context: Any, x: torch.Tensor) -> torch.Tensor:
+            context.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+            return gradient / (1 + context.saved_tensors[0].abs().log1p())
+
     class Fault(torch.nn.Module):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
+            if backend == "training":
+                return Damped.apply(x)
             if backend == "inductor":
                 return x + x.abs().log1p() / 4
             # pytorch#105349: the exporter drops the divisor.
             return x + torch.nn.functional.avg_pool2d(x, 3, stride=1, padding=1, divisor_override=4)
 
-    if backend == "inductor":
+    if backend != "onnxruntime":
         torch._inductor.config.cpp.inject_log1p_bug_TESTING_ONLY = (
             "accuracy"  # what torch tests its minifier on
         )
     model, inputs = healthy(name)
     place = SUBJECTS[name].place
     model.set_submodule(place, torch.nn.Sequential(model.get_submodule(place), Fault()))
-    return model.eval(), inputs
+    return model.train(backend == "training"), inputs
 
 
 def write_onnx(name: str, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The backward pass. The planted backends are stand-ins: AOTAutograd's graphs, edited and run in eager."""
 
+import copy
 import random
 
 import pytest
@@ -126,6 +127,16 @@ def test_a_gradient_that_eager_stops_is_wrong():
 def test_the_weights_that_a_function_closes_over_are_judged():
     model = Host(a=torch.sigmoid)
     assert judged(lambda x: model(x), gradients=True, verdict_only=True).outcome == "wrong"
+
+
+def test_a_backend_that_trains_its_own_copy_is_not_blamed():
+    def hidden(model):
+        twin = copy.deepcopy(model)
+        return lambda x: twin(x)
+
+    assert "forward and backward" in judged(Host().train(), backend=copy.deepcopy).notes[-1]
+    assert "copies of the weights" in judged(Host().train(), backend=hidden).notes[-1]
+    assert judged(Host(), backend=hidden, gradients=True).outcome == "error"
 
 
 def test_a_backend_with_no_backward_pass():

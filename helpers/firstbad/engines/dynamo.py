@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 class NotRun(Exception):
     """Nothing ran on TensorRT, which says nothing about the model."""
 
-    firstbad_ending = "not run"
+    build_ending = "not run"
 
 
 def moved(value: Any, device: Any) -> Any:

@@ -20,7 +20,7 @@ OTHER_GPU = r"GPU SM .*not supported|[Uu]nsupported SM|compute capability"
 class NotRun(Exception):
     """This machine cannot run the engine, which says nothing about the model."""
 
-    firstbad_ending = "not run"
+    build_ending = "not run"
 
     def __init__(self, message: str, was_built: bool = False) -> None:
         super().__init__(message)
@@ -30,7 +30,7 @@ class NotRun(Exception):
 class Refused(RuntimeError):
     """No engine could be built."""
 
-    firstbad_ending = "not built"
+    build_ending = "not built"
 
 
 def installed_package() -> str:

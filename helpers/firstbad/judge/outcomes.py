@@ -65,7 +65,7 @@ class Failure:
         kind = type(error).__name__
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error)).strip()
         frames = traceback.extract_tb(error.__traceback__)
-        ending: Any = getattr(error, "firstbad_ending", "raised")
+        ending: Any = getattr(error, "build_ending", "raised")
         return cls(
             kind,
             text.partition("\n")[0][:400],

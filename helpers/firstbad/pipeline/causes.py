@@ -24,7 +24,7 @@ from firstbad.checks import (
 )
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
-from firstbad.judge.leaves import children
+from firstbad.judge.leaves import Gradient, children
 from firstbad.judge.outcomes import Failure, Verdict, frames_in, shorten
 from firstbad.pipeline.remedy import pasted, proven
 from firstbad.pipeline.request import Request
@@ -80,18 +80,22 @@ def why_it_cannot_train(runner: Runner, model: TorchModel) -> str:
         model.check_reference()
     except SetupError as error:
         return str(error)
-    may_be_an_engine = isinstance(runner.backend, Custom) and not runner.backend.takes_graphs
-    if may_be_an_engine and runner.attempt(partial(_is_differentiable, model, runner.backend)) is not True:
-        return "What the backend returns has no backward pass."
-    return ""
+    if not isinstance(runner.backend, Custom) or runner.backend.takes_graphs:
+        return ""
+    reason = runner.attempt(partial(_try_training, model, runner.backend))
+    return "" if isinstance(reason, Died) else reason
 
 
-def _is_differentiable(model: TorchModel, backend: Backend) -> bool:
-    with suppress(Exception), restoring(model.model), model.mode.calling():
-        call = fresh(model.calls[0])
-        output = model.build(backend)[1](*call.args, **call.kwargs)
-        return any(each.requires_grad for each in tensors_in(output, "").values())
-    return False
+def _try_training(model: TorchModel, backend: Backend) -> str:
+    try:
+        found = next(model.run(backend))
+    except SetupError as error:
+        return str(error)
+    except Exception as error:
+        found = {}
+        if Failure.of(error).in_backward:
+            return ""
+    return "" if any(isinstance(name, Gradient) for name in found) else "The backend gives none."
 
 
 def _out_of_range(model: TorchModel) -> list[Culprit]:

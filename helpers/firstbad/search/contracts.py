@@ -49,7 +49,7 @@ class Backend:
     pasted: Recipe | None = field(default=None, kw_only=True)  # a workaround's very text, to build with
 
     def recipe(self, form: Form) -> Recipe:
-        """If it cannot run here, it raises an exception whose `firstbad_ending` is "not run"."""
+        """If it cannot run here, it raises an exception whose `build_ending` is "not run"."""
         raise NotImplementedError
 
     def build(self, model: Any, **inputs: Any) -> Any:

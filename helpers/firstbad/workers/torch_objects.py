@@ -203,6 +203,7 @@ def _definition(name: str, schema: str, tags: Any) -> Any:
 
 
 def _define(definition: Any, parts: dict[str, Any], kernels: dict[str | None, Any]) -> None:
+    definition = torch._library.custom_ops.OPDEFS[definition._qualname]  # an import may have made it anew
     vars(definition).update(parts)
     for device, kernel in kernels.items():
         definition.register_kernel(device, kernel)

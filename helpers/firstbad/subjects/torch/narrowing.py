@@ -26,7 +26,7 @@ from firstbad.subjects.torch.hooks import EachCall, Place, locating
 from firstbad.subjects.torch.problem import Mode, TorchProblem
 from firstbad.subjects.torch.program import aten_name
 from firstbad.subjects.torch.shadow import Shadow, has_shadow
-from firstbad.subjects.torch.state import fresh, restoring
+from firstbad.subjects.torch.state import fresh, restoring, state_of
 from firstbad.subjects.torch.tape import function_name, nested_leaves
 
 SAMPLE = 1 << 18  # elements kept of each of the original's results
@@ -139,7 +139,7 @@ def record_original(problem: TorchProblem) -> Original:
         for call in map(fresh, problem.calls):
             with _paired(problem.model, visit, counts, problem.mode):
                 output = problem.model(*call.args, **call.kwargs)
-            problem.gradients(problem.model, call, leaves(output))
+            problem.gradients(state_of(problem.model), call, leaves(output))
     return original
 
 
@@ -163,7 +163,7 @@ class _Follower:
             try:
                 with _paired(narrow, self._visit, counts, problem.mode):
                     output = narrow(*call.args, **call.kwargs)
-                gradients = problem.gradients(narrow, call, leaves(output))
+                gradients = problem.gradients(state_of(narrow), call, leaves(output))
             except Exception as error:
                 self.trace.trial = Verdict("crash", failure=Failure.of(error), call=number)
                 self.trace.culprit = self._raised

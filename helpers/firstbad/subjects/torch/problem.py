@@ -58,6 +58,10 @@ from firstbad.workers import runs_in_place
 
 AFTER = "after the call, "
 OVERWRITE = SideEffect(f"{AFTER}a write to the output of the call before")
+OWN_WEIGHTS = (
+    "The backend trains copies of the weights, whose gradients cannot be told apart. "
+    "Return a module that holds them under the model's names."
+)
 MOST_NAMED = 8
 
 
@@ -113,6 +117,7 @@ class TorchProblem:
         self._changed: set[str] = set()  # the state that eager writes to
         self._python_writes: set[int] = set()  # the calls in which it changes a counter, a list or the like
         self._reuses_outputs = False
+        self.trains_a_copy = False  # the last backward pass reached weights that are not the model's
 
     def expected(self) -> list[Expected]:
         if self._expected is None:
@@ -128,7 +133,7 @@ class TorchProblem:
                     with not_compiling(), self.mode.calling(), shadow:
                         output = self.model(*call.args, **call.kwargs)
                         gradients = self.gradients(
-                            self.model, call, leaves(output) if self.mode.gradients else {}
+                            state_of(self.model), call, leaves(output) if self.mode.gradients else {}
                         )
                     self._reuses_outputs |= is_overwritten()
                     is_overwritten = watch_output(output if number + 1 < len(calls) else None)
@@ -142,19 +147,20 @@ class TorchProblem:
                         self._python_writes.add(number)
                     yield self.leaves_of(output, call, state, changes()) | gradients
 
-    def gradients(self, model: torch.nn.Module, call: Call, outputs: Leaves) -> dict[str, torch.Tensor]:
+    def gradients(self, state: Leaves, call: Call, outputs: Leaves) -> dict[str, torch.Tensor]:
         if not self.mode.gradients:
             return {}
-        roots, tensors = roots_among(outputs), state_of(model) | call.tensors()
+        roots, tensors = roots_among(outputs), {**state, **call.tensors()}
+        known = set(map(id, [*tensors.values(), *(self._outside or ())]))
+        unknown = [each for each in reached_from(roots) if id(each) not in known]
         if self._outside is None:  # as for a function that closes over a module
-            known = set(map(id, tensors.values()))
-            self._outside = [each for each in reached_from(roots) if id(each) not in known]
+            self._outside = unknown
         outside = {f"tensor {at + 1} from outside the model": x for at, x in enumerate(self._outside)}
-        return gradients_of(roots, tensors | outside)
+        found = gradients_of(roots, tensors | outside)
+        self.trains_a_copy = bool(unknown) and unknown is not self._outside
+        return found
 
-    def _gradients_like(
-        self, eager: Leaves, model: torch.nn.Module, call: Call, output: Any
-    ) -> dict[str, Any]:
+    def _gradients_like(self, eager: Leaves, state: Leaves, call: Call, output: Any) -> dict[str, Any]:
         """A build may give its outputs as a flat list, and zeros for what the loss leaves out."""
         if not self.mode.gradients:
             return {}
@@ -163,7 +169,9 @@ class TorchProblem:
         if self.names is None and len(names) == len(outputs) and outputs.keys() != set(names):
             outputs = dict(zip(names, outputs.values(), strict=True))
         has_a_loss = len(roots_among(outputs)) < len(outputs)
-        found = self.gradients(model, call, outputs)
+        found = self.gradients(state, call, outputs)
+        if self.trains_a_copy and any(isinstance(x, Gradient) and x not in found for x in eager):
+            raise SetupError(OWN_WEIGHTS)
         return {name: x for name, x in found.items() if name in eager or not has_a_loss or x.any()}
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
@@ -184,7 +192,7 @@ class TorchProblem:
                 changes = call.watch()
                 with self.mode.calling():
                     output = compiled(*call.args, **call.kwargs)
-                    gradients = self._gradients_like(wanted.eager, model, call, output)
+                    gradients = self._gradients_like(wanted.eager, _state(model, compiled), call, output)
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()  # or this call's error would be raised later
                 state, changed = _state(model, compiled), {} if self.stateless else changes()
