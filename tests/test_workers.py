@@ -127,7 +127,7 @@ def test_workers_go_on_once_the_first_build_has_started_cuda(tmp_path, monkeypat
     with Pool(tmp_path, warm_up=starting_cuda) as pool:
         forked = pool.run([os.getpid], 60)
         pool.warm_up = None
-        monkeypatch.setattr("firstbad.workers.program._patches_in", lambda *_: ())
+        monkeypatch.setattr("firstbad.workers.carrying._patches_in", lambda *_: ())
         first, second = (pool.run([os.getpid], 60) for _ in range(2))
         (died,) = pool.run([os.abort], 60)
         assert first == second and died.cause == "SIGABRT"

@@ -13,7 +13,7 @@ from firstbad.judge.expected import Leaves
 from firstbad.judge.leaves import leaves
 from firstbad.judge.outcomes import Verdict
 from firstbad.report.style import banner
-from firstbad.subjects.torch.problem import expect
+from firstbad.subjects.torch.reference import expect
 from firstbad.subjects.torch.shadow import Shadow, as_torch_allows
 from firstbad.subjects.torch.state import fresh
 from firstbad.torch_compat import no_cached_graphs

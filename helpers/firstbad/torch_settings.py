@@ -63,6 +63,7 @@ class Settings:
         self._switches = {(get, put): _read(get, default) for get, put, default in SWITCHES}
         self.autocast, self._threads = autocast_now(), torch.get_num_threads()
         self._stance = compiler_stance()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._random = random_state()
 
     @contextmanager
@@ -81,6 +82,8 @@ class Settings:
         """There, they need not be undone."""
         exec("\n".join(self._numbers), {"torch": torch})
         torch.set_num_threads(self._threads)
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
         set_random_state(self._random)
         with self.again():
             yield

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 
+from firstbad.fixes import kept_on
 from firstbad.torch_compat import no_cached_graphs
 
 aten = torch.ops.aten
@@ -58,12 +59,7 @@ def guard_attention_fusion() -> ExitStack:
     undo = ExitStack()
     undo.enter_context(no_cached_graphs())
     undo.enter_context(patch.object(patterns, "apply", guarded_apply))
-    _APPLIED.append(undo)
-    undo.callback(_APPLIED.remove, undo)
-    return undo
-
-
-_APPLIED: list[ExitStack] = []  # keeps the fix on when the caller drops the result
+    return kept_on(undo)
 
 
 def _guarded(check: Any) -> Any:

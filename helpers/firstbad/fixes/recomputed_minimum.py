@@ -8,9 +8,8 @@ import torch
 from torch._functorch.partitioners import default_partition
 from torch._inductor import compile_fx
 
+from firstbad.fixes import kept_on
 from firstbad.torch_compat import no_cached_graphs
-
-_APPLIED: list[ExitStack] = []  # keeps the fix on when the caller drops the result
 
 
 def compares_floats(graph: torch.fx.Graph) -> bool:
@@ -31,6 +30,4 @@ def save_compared_values() -> ExitStack:
     undo = ExitStack()
     undo.enter_context(no_cached_graphs())
     undo.enter_context(patch.object(compile_fx, "min_cut_rematerialization_partition", partition))
-    _APPLIED.append(undo)
-    undo.callback(_APPLIED.remove, undo)
-    return undo
+    return kept_on(undo)

@@ -30,7 +30,7 @@ from firstbad.errors import SetupError, unknown
 Listen = Callable[[Any], None]
 START_METHOD = "FIRSTBAD_START_METHOD"
 MOST_AT_ONCE = 4
-LONGEST_START = 1800  # seconds for a fresh worker's imports and warm-up, which no time limit counts
+TO_START = 180  # further seconds for a fresh worker's imports and warm-up
 LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; from firstbad.workers.sending import serve; serve()"
 LOCK = "in-use.lock"
 
@@ -236,7 +236,7 @@ class Worker:
             self.connection.send(message)
 
     def result(self, limit: float, listen: Listen) -> Any:
-        while self._has_news(limit if self.has_started else LONGEST_START):
+        while self._has_news(limit if self.has_started else limit + TO_START):
             try:
                 kind, value = self.connection.recv()
             except (EOFError, OSError):
@@ -257,7 +257,8 @@ class Worker:
                 "The system killed the process, most likely for want of memory. Try smaller inputs."
             )
         if not self.has_started:
-            raise CannotSend("a fresh process ended or hung while it took the model in")
+            how = "hung" if self._status is None else f"ended with status {self._status}"
+            raise SetupError(f"A fresh process {how} while it imported the model and warmed the backend up.")
         if self._status is None:
             self.stop()
             return Died("it hung", waited=limit)

@@ -25,7 +25,7 @@ import numpy as np
 
 from firstbad.errors import SetupError
 from firstbad.workers import CannotSend, as_a_worker
-from firstbad.workers.program import Program, displaced, is_importable, module_of, original
+from firstbad.workers.carrying import Program, displaced, is_importable, module_of, original
 
 SMALLEST_MAPPED = 2**16  # bytes
 _files: dict[int, Path] = {}  # by the id of each living array or storage whose bytes are in a file

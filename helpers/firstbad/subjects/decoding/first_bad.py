@@ -29,7 +29,8 @@ from firstbad.subjects.decoding.loops import (
     watch,
 )
 from firstbad.subjects.torch.hooks import Place
-from firstbad.subjects.torch.problem import Call, expect
+from firstbad.subjects.torch.problem import Call
+from firstbad.subjects.torch.reference import expect
 from firstbad.subjects.torch.shadow import Shadow
 from firstbad.subjects.torch.state import fresh, restoring
 
