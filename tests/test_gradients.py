@@ -66,6 +66,12 @@ def test_faults_planted_in_the_backward_alone_are_each_found(seed):
     assert blamed(found) == [(f"blocks.{name}", ["aten.sigmoid"]) for name in guilty]
 
 
+def test_a_dynamic_dimension_is_tried_at_another_size_in_training_too():
+    torch._dynamo.maybe_mark_dynamic(x := inputs()[0], 1)
+    found = judged(Host().train(), (x,))
+    assert found.outcome == "clean" and "2 calls" in found.notes[-1] and "and backward" in found.notes[-1]
+
+
 def test_a_crash_in_the_backward_pass_is_located():
     found = judged(Host(b=nn.functional.softplus), gradients=True, locate_only=True)
     assert (found.outcome, blamed(found)) == ("crash", [("blocks.b", ["aten.softplus"])])

@@ -82,7 +82,7 @@ def _modes(request: Request, model: Any, backend: Backend) -> list[Any]:
     from firstbad.subjects.torch.problem import Mode
     from firstbad.torch_compat import start_autograd
 
-    is_training = backend.traits.can_train and model.model.training and model.needs_gradients
+    is_training = backend.traits.can_train and model.is_training
     if not (is_training if request.gradients is None else request.gradients):
         return [None]
     start_autograd()

@@ -173,7 +173,8 @@ def add_another_size(model: TorchModel) -> None:
             calls = [*model.calls, _resized(call, untried, resize)]
             # With a check on each index, since one that is out of range would spoil a GPU's process.
             if check_index_bounds(model.model, calls).outcome == "clean":
-                model.calls, model.resized = calls, Resized(words, len(calls) - 1)
+                model.replace_calls(calls)
+                model.resized = Resized(words, len(calls) - 1)
                 return
 
 

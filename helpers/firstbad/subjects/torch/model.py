@@ -123,6 +123,9 @@ class TorchModel(TorchProblem):
         except Exception:
             self.calls, self._expected, self.starts_afresh = before  # such as a cache that is now full
 
+    def replace_calls(self, calls: list[Call]) -> None:
+        self.calls, self._expected = calls, None
+
     def in_mode(self, mode: Mode) -> "TorchModel":
         changed = self.with_module(self.model)
         vars(changed).pop("_visits", None)
@@ -130,9 +133,11 @@ class TorchModel(TorchProblem):
         return changed
 
     @property
-    def needs_gradients(self) -> bool:
+    def is_training(self) -> bool:
+        """A loaded program says that it is, whatever its model was."""
         tensors = [*state_of(self.model).values(), *self.calls[0].tensors().values()]
-        return any(each.requires_grad for each in tensors)
+        is_in_train_mode = self.model.training and not is_loaded_program(self.model)
+        return is_in_train_mode and any(each.requires_grad for each in tensors)
 
     def draws_random_numbers(self) -> bool:
         call = fresh(self.calls[0])
