@@ -72,6 +72,32 @@ def test_a_dynamic_dimension_is_tried_at_another_size_in_training_too():
     assert found.outcome == "clean" and "2 calls" in found.notes[-1] and "and backward" in found.notes[-1]
 
 
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out, self.gate = nn.Linear(8, 256), nn.Linear(8, 1)
+
+    def forward(self, x):
+        self.kept = self.gate(x).tanh().mean()
+        logits = self.out(x)
+        return logits.logsumexp(-1).mean(), logits
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome"),
+    [(lambda loss: loss, "clean"), (lambda loss: 1.5 * loss - 0.5 * loss.detach(), "wrong")],
+)
+def test_a_loss_beside_its_logits_is_judged_and_a_side_result_is_no_fault(change, outcome):
+    def backend(model):
+        compiled = torch.compile(model, backend="aot_eager")
+        return lambda x: (change((both := compiled(x))[0]), both[1])
+
+    model = WithLoss()
+    with torch.inference_mode():
+        found = judged(model, inputs(1024), backend=backend, verdict_only=True)
+    assert found.outcome == outcome, found
+
+
 def test_a_crash_in_the_backward_pass_is_located():
     found = judged(Host(b=nn.functional.softplus), gradients=True, locate_only=True)
     assert (found.outcome, blamed(found)) == ("crash", [("blocks.b", ["aten.softplus"])])

@@ -170,6 +170,18 @@ def test_a_model_that_cannot_be_sent_is_judged_here_and_says_so(monkeypatch):
     assert model.blocks.a.first.weight.any() and random_state() == before
 
 
+def test_a_tensors_hook_and_a_loaded_program_arrive(spawn, tmp_path):
+    weight, program = torch.ones(2, requires_grad=True), torch.export.export(Host(), inputs()).module()
+    weight.register_hook(lambda gradient: gradient * 3)
+
+    def work():
+        weight.sum().backward()
+        return weight.grad.tolist(), program(*inputs()).tolist()
+
+    with Pool(tmp_path) as pool:
+        assert pool.run([work], 60) == [([3, 3], program(*inputs()).tolist())]
+
+
 def test_weights_are_written_once_and_a_workers_writes_reach_nobody(spawn, tmp_path):
     weights, array = torch.ones(2**16), np.ones(2**16)
 
@@ -182,6 +194,21 @@ def test_weights_are_written_once_and_a_workers_writes_reach_nobody(spawn, tmp_p
     assert len(list(tmp_path.iterdir())) == 2 and weights.sum() == array.sum() == 2**16
 
 
+NEIGHBOUR = """
+import torch
+
+class Config:
+    shift = 0
+
+    @staticmethod
+    def scale():
+        return SCALE
+
+SCALE, config, TABLE = 1, Config(), {0: torch.exp}
+
+def scaled(x):
+    return torch.nn.functional.silu(TABLE[0](x)) * config.scale() + config.shift
+"""
 CELLS = [
     "import torch, torch._inductor.config, firstbad, neighbour",
     """
@@ -204,7 +231,8 @@ def forward(self, x):
 
 torch.nn.Linear.forward = forward
 torch.nn.functional.gelu = lambda x: plain_gelu(x) + 1
-neighbour.SCALE = 3
+neighbour.SCALE, neighbour.config.shift, neighbour.TABLE[0] = 3, 2, torch.tanh
+torch.nn.functional.silu = torch.nn.functional.relu
 torch.set_float32_matmul_precision("high")
 torch._inductor.config.cpp.simdlen = 1
 """,
@@ -223,6 +251,7 @@ class Net(torch.nn.Module):
 model, x = Net().eval(), torch.randn(3, 4)
 here = model(x).detach()
 
+@torch._dynamo.register_backend
 def backend(gm, example_inputs):
     assert torch.get_float32_matmul_precision() == "high" and torch._inductor.config.cpp.simdlen == 1
     for node in gm.graph.find_nodes(op="call_method", target="sin"):
@@ -234,12 +263,12 @@ def same_as_here(model):
     return lambda x: here
 """,
     "print(firstbad.diagnose(model, (x,), backend=same_as_here, verdict_only=True, progress=False))",
-    "print(firstbad.diagnose(model, (x,), backend=backend, locate_only=True, progress=False))",
+    "print(firstbad.diagnose(model, (x,), options={'backend': 'backend'}, locate_only=True, progress=False))",
 ]
 
 
 def test_a_notebooks_classes_operations_patches_and_settings_reach_a_fresh_process(spawn, tmp_path):
-    (tmp_path / "neighbour.py").write_text("SCALE = 1\ndef scaled(x):\n    return x * SCALE\n")
+    (tmp_path / "neighbour.py").write_text(NEIGHBOUR)
     shell = "from IPython.core.interactiveshell import InteractiveShell as Shell"
     script = f"{shell}\nfor cell in {CELLS!r}:\n    Shell.instance().run_cell(cell).raise_error()"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 from firstbad.backends.custom import Custom, with_the_models_settings
@@ -62,6 +63,8 @@ def _passes(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]
         trains = bool(mode and mode.gradients)
         runner.backend = replace(backend, trains=trains) if isinstance(backend, Inductor) else backend
         with _method_for(request)(request, subject, runner) as method:
+            if trains:
+                method.settings.enter_context(import_module("torch").inference_mode(False))
             if earlier and (reason := method.why_it_cannot_train()):
                 yield replace(earlier, notes=[*earlier.notes, f"Gradients were not judged. {reason}"])
                 return

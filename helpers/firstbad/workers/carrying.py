@@ -6,17 +6,17 @@ changed globals, it would judge another model than the user's, or another compil
 
 import contextlib
 import functools
-import inspect
 import linecache
 import os
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -125,10 +125,6 @@ class Program:
     operations: bytes = b""  # custom ones
     defined: set[str] = field(default_factory=set)  # those that only an import can define again
 
-    @staticmethod
-    def is_a_patch(value: Any, home: ModuleType) -> bool:
-        return not _is_users_module(home.__name__) and _is_users(value)
-
     @classmethod
     def of_this_process(cls, dumps: Callable[[Any], bytes]) -> "Program":
         modules = {name: x for name, x in list(sys.modules.items()) if isinstance(x, ModuleType)}
@@ -147,16 +143,17 @@ class Program:
         )
         read = {name for module in users.values() for name in _names_read_in(module)}
         for name, module in modules.items():
+            is_a_library = name.partition(".")[0] in near and name not in users
+            changes, optional = [], _aliases_in(module) if is_a_library else iter(())
             if name in users and is_importable(module):
-                for address, key, value in _globals_of(module, read):
-                    with contextlib.suppress(CannotSend):  # the import makes its own
-                        program.changes.setdefault(name, []).append(Change(address, "", dumps((key, value))))
-            elif name.partition(".")[0] in near and name not in users:
-                for address, attribute, key, value in _patches_in(module, near):
-                    program.imports += [x for x in _homes((key, value)) if x in users]
-                    program.changes.setdefault(name, []).append(
-                        Change(address, attribute, dumps((key, value)))
-                    )
+                optional = _globals_of(module, read)
+            for address, attribute, key, value in _patches_in(module, near) if is_a_library else ():
+                program.imports += [x for x in _homes((key, value)) if x in users]
+                changes.append(Change(address, attribute, dumps((key, value))))
+            for address, key, value in optional:
+                with contextlib.suppress(CannotSend):  # the import makes its own
+                    changes.append(Change(address, "", dumps((key, value))))
+            program.changes |= {name: changes} if changes else {}
         if "torch" in modules:
             from firstbad.workers.torch_objects import custom_operations, library_operations
 
@@ -204,7 +201,11 @@ class _UsersModules:
 
 def _apply(name: str, changes: list[Change], loads: Callable[[bytes], Any], module: ModuleType) -> None:
     for change in changes:
-        holder: Any = functools.reduce(getattr, change.address, module)
+        holder: Any = module
+        for part in change.address:
+            holder = getattr(holder, part, None)
+        if holder is None:
+            continue  # the library makes it as it runs
         if change.name and _is_users(before := _entries(holder).get(change.name)):
             continue  # the import of the user's module has made this patch
         key, value = loads(change.data)
@@ -212,8 +213,22 @@ def _apply(name: str, changes: list[Change], loads: Callable[[bytes], Any], modu
             _originals[name, ".".join([*change.address, key])] = getattr(holder, key)
         if isinstance(holder, dict):
             holder[key] = value
-        else:
+        elif (now := _entries(holder).get(key)) is not value and not _take_the_state(now, value):
             setattr(holder, key, value)
+
+
+def _take_the_state(now: Any, value: Any) -> bool:
+    """In place where that can be done, since other objects may hold the same one."""
+    if type(now) is not type(value) or callable(value):
+        return False
+    if type(now) in (list, dict, set):
+        now.clear()
+        (now.extend if type(now) is list else now.update)(value)
+        return True
+    if type(now) in (SimpleNamespace, Namespace) or (_is_users(now) and type(now).__base__ is object):
+        getattr(now, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return hasattr(now, "__dict__")
+    return False
 
 
 def _namespaces(module: ModuleType) -> Iterator[tuple[Address, Any]]:
@@ -226,6 +241,7 @@ def _namespaces(module: ModuleType) -> Iterator[tuple[Address, Any]]:
 def _patches_in(module: ModuleType, near: set[str]) -> Iterator[tuple[Address, str, Any, Any]]:
     """The user's code among a library's attributes and in its tables, and another library's in its place."""
     others = near - {"torch", "firstbad", module.__name__.partition(".")[0]}
+    tables: dict[Address, dict[Any, Any]] = {}
     for address, holder in _namespaces(module):
         for name, value in list(_entries(holder).items()):
             kind = type(value)
@@ -236,36 +252,66 @@ def _patches_in(module: ModuleType, near: set[str]) -> Iterator[tuple[Address, s
                 if is_foreign or _is_users(value):
                     yield address, name, name, value
             elif issubclass(kind, dict):
-                entries = list(dict.items(value))
-                yield from (((*address, name), "", *each) for each in entries if _is_users(each))
+                tables[(*address, name)] = dict(dict.items(value))
             elif callable(value) or kind in (classmethod, property):
                 yield from [(address, name, name, value)] if _is_users(value) else []
+    # A registration may fill several tables under one key, and only one of them with the user's code.
+    keys = {key for table in tables.values() for key, value in table.items() if _is_users((key, value))}
+    for address, table in tables.items() if keys else ():
+        yield from ((address, "", key, table[key]) for key in keys & table.keys())
+
+
+def _aliases_in(module: ModuleType) -> Iterator[tuple[Address, str, Any]]:
+    """A library's function under another name. Most are its own doing, and cost nothing to set again."""
+    for address, holder in _namespaces(module):
+        for name, value in list(_entries(holder).items()):
+            if type(value) is BuiltinFunctionType or (type(value) is FunctionType and not _is_users(value)):
+                own_name = value.__qualname__ if address else value.__name__
+                if own_name != ".".join([*address, name]) and is_found_by_name(value) and name[0] != "_":
+                    yield address, name, value
+
+
+def is_found_by_name(value: Any) -> bool:
+    """A patch or a compiled function may bear the name of what it replaced, and is not found so."""
+    home: Any = sys.modules.get(getattr(value, "__module__", None) or "")
+    if not (home and is_importable(home)) or (not _is_users_module(home.__name__) and _is_users(value)):
+        return False
+    name = value.__name__ if type(value) is BuiltinFunctionType else value.__qualname__
+    with contextlib.suppress(AttributeError):
+        return functools.reduce(getattr, name.split("."), home) is value
+    return False
 
 
 def _globals_of(module: ModuleType, read: set[str]) -> Iterator[tuple[Address, str, Any]]:
-    """The data and functions that the user's code may have put there since the import."""
+    """Whatever the user's code may have set or changed there since the import."""
     for address, holder in _namespaces(module):
         for name, value in list(_entries(holder).items()):
-            is_moved = type(value) is FunctionType and not value.__qualname__.endswith(name)
-            is_patched = type(value) is FunctionType and value.__globals__.get("__name__") == "__main__"
-            if name in read and not name.startswith("__") and (is_moved or is_patched or _is_data(value)):
+            inner = (
+                value.__func__
+                if type(value) in WRAPPERS
+                else value.fget
+                if type(value) is property
+                else value
+            )
+            is_defined_here = (
+                getattr(inner, "__qualname__", None) == ".".join([*address, name])
+                and set(_homes(inner)).isdisjoint(["__main__"])
+                if callable(inner)
+                else False
+            )
+            is_only_a_name = type(value) is object or issubclass(type(value), ModuleType)
+            if name in read and not (name.startswith("__") or is_defined_here or is_only_a_name):
                 yield address, name, value
 
 
-def _is_data(value: Any, depth: int = 6) -> bool:
-    kind = type(value)
-    if kind in PLAIN or any(x.__name__ in ("Tensor", "ndarray", "Module", "dtype") for x in kind.__mro__):
-        return True
-    if kind in (SimpleNamespace, *filter(is_dataclass, [kind])) or kind.__name__ == "Namespace":
-        value, kind = getattr(value, "__dict__", None), dict
-    if kind not in (list, tuple, set, dict) or value is None or not depth:
-        return False
-    return all(_is_data(each, depth - 1) for each in (value.values() if kind is dict else value))
-
-
 def _names_read_in(module: ModuleType) -> Iterator[str]:
+    """By its functions. Strings count, for getattr."""
     held = (x for _, holder in _namespaces(module) for x in list(_entries(holder).values()))
-    pending = [inspect.unwrap(x).__code__ for x in held if type(x) is FunctionType and _is_users(x)]
+    pending = [x.__code__ for x in held if type(x) is FunctionType and _is_users(x)]
+    with contextlib.suppress(SyntaxError, ValueError):
+        whole = compile(_source_of(_entries(module).get("__file__") or ""), "", "exec", dont_inherit=True)
+        pending += [each for each in whole.co_consts if isinstance(each, CodeType)]
     while pending:
         yield from (code := pending.pop()).co_names
+        yield from (each for each in code.co_consts if isinstance(each, str))
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]

@@ -10,9 +10,10 @@ import pickle
 import sys
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from importlib import import_module
 from io import BytesIO
 from multiprocessing.connection import Connection
@@ -25,7 +26,7 @@ import numpy as np
 
 from firstbad.errors import SetupError
 from firstbad.workers import CannotSend, as_a_worker
-from firstbad.workers.carrying import Program, displaced, is_importable, module_of, original
+from firstbad.workers.carrying import Program, displaced, is_found_by_name, is_importable, module_of, original
 
 SMALLEST_MAPPED = 2**16  # bytes
 _files: dict[int, Path] = {}  # by the id of each living array or storage whose bytes are in a file
@@ -60,7 +61,8 @@ class Sender:
     def dumps(self, value: Any) -> bytes:
         pickler = Pickler(stream := BytesIO(), self)
         try:
-            pickler.dump(value)
+            with warnings.catch_warnings(action="ignore"):  # such as torch's, of hooks that do get sent
+                pickler.dump(value)
             pickler.dump(_Call(_add_sources, pickler.sources))
         except OSError as error:
             raise SetupError(f"Cannot write to {self._folder} ({error.strerror}). Set TMPDIR.") from error
@@ -125,8 +127,12 @@ class Pickler(cloudpickle.Pickler):
         if kind in (_thread.LockType, _thread.RLock):
             return _new_lock, (kind is _thread.RLock,)
         if kind is ContextVar:
-            return _new_variable, (value.name, Context().run(value.get, None))
-        if kind is functools._lru_cache_wrapper and not _is_found_by_name(value):
+            with contextlib.suppress(LookupError):
+                return functools.partial(ContextVar, default=value.get()), (value.name,)
+            return ContextVar, (value.name,)
+        if kind is threading.local:
+            return kind, (), dict(vars(value))
+        if kind is functools._lru_cache_wrapper and not is_found_by_name(value):
             return functools.cache, (value.__wrapped__,)
         if issubclass(kind, ModuleType) and sys.modules.get(module := value.__name__) is value:
             return import_module, (module,)
@@ -135,7 +141,7 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _function(self, function: Any) -> Any:
-        if _is_found_by_name(function):
+        if is_found_by_name(function):
             return NotImplemented
         if name := displaced(function):
             return original, name
@@ -149,26 +155,12 @@ class Pickler(cloudpickle.Pickler):
         return make, (code, names, *rest), (attributes, slots), *end
 
 
-def _is_found_by_name(value: Any) -> bool:
-    """A patch or a compiled function may bear the name of what it replaced, and is not found so."""
-    home: Any = sys.modules.get(getattr(value, "__module__", None) or "")
-    if not (home and is_importable(home)) or Program.is_a_patch(value, home):
-        return False
-    with contextlib.suppress(AttributeError):
-        return functools.reduce(getattr, value.__qualname__.split("."), home) is value
-    return False
-
-
 def _mapped_array(path: Path) -> np.ndarray:
     return remember(np.asarray(np.load(path, mmap_mode="c")), path)
 
 
 def _new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
-
-
-def _new_variable(name: str, default: Any) -> ContextVar[Any]:
-    return ContextVar(name, default=default)
 
 
 def _add_sources(sources: dict[str, list[str]]) -> None:

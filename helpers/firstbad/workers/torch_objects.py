@@ -20,6 +20,7 @@ from firstbad.workers.sending import SMALLEST_MAPPED, Sender, remember
 
 OF_A_DEFINITION = ("_init_fn", "_abstract_fn", "_backward_fn", "_setup_context_fn")
 KEPT_OF_A_NODE = ("nn_module_stack", "stack_trace")
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # a pickle drops them
 OF_THE_TRACER = ("_graph", "meta", "shape_env", "range_constraints")
 # By its file: each storage that is on a GPU already, with its checksum. Work may have written to it.
 _on_the_gpu: dict[Path, tuple[Any, list[int]]] = {}
@@ -77,6 +78,10 @@ def reduce(value: Any, sender: Sender) -> Any:
         return _mapped, (path, value.device)
     if issubclass(kind, OpOverload | OpPacket):
         return _torch_attribute, (f"ops.{value}",)
+    if kind is torch._ops._OpNamespace:
+        return _torch_attribute, (f"ops.{value.name}",)
+    if issubclass(kind, torch.Tensor) and any(hooks := [getattr(value, name, None) for name in HOOKS]):
+        return *value.__reduce_ex__(5)[:2], [list((x or {}).values()) for x in hooks], None, None, _add_hooks
     if issubclass(kind, torch._ops.HigherOrderOperator):
         return _torch_attribute, (f"ops.higher_order.{value.name()}",)
     if kind is torch._library.custom_ops.CustomOpDef:
@@ -107,6 +112,14 @@ def reduce_compiled(function: Any) -> Any:
 
 def _compiled(inner: Any, settings: dict[str, Any]) -> Any:
     return torch.compile(inner, **compile_arguments(settings))
+
+
+def _add_hooks(tensor: torch.Tensor, hooks: list[list[Any]]) -> None:
+    for register, own in zip(
+        (tensor.register_hook, tensor.register_post_accumulate_grad_hook), hooks, strict=True
+    ):
+        for hook in own:
+            register(hook)
 
 
 def _fill(module: torch.nn.Module, attributes: dict[str, Any]) -> None:

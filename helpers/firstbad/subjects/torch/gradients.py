@@ -10,14 +10,16 @@ from firstbad.judge.leaves import Gradient
 
 
 def backward(outputs: list[Any]) -> None:
-    """A lone scalar is a loss. Other outputs get seeded weights, which every dtype holds exactly."""
+    """A scalar is a loss. Other outputs get seeded weights, which every dtype holds exactly."""
     seeded, roots, weights = torch.Generator().manual_seed(0), [], []
     floats = [x for x in outputs if torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())]
+    has_a_loss = any(x.ndim == 0 for x in floats)
     for x in floats:
-        weight = (2 * torch.randint(-48, 48, x.shape, generator=seeded, device="cpu") + 1).to(x) / 64
+        odd = 2 * torch.randint(-48, 48, x.shape, generator=seeded, device="cpu") + 1
+        scale = 64 << (x.numel().bit_length() // 2 if has_a_loss else 0)  # or it would drown the loss
         if x.requires_grad:
             roots.append(x)
-            weights.append(torch.ones_like(x) if len(floats) == 1 and x.ndim == 0 else weight)
+            weights.append(odd.to(x) / scale if x.ndim else torch.full_like(x, 0.75))
     with torch.autocast(roots[0].device.type if roots else "cpu", enabled=False):
         torch.autograd.backward(roots, weights)
 
@@ -26,21 +28,26 @@ def leaf_name(tensor_name: str) -> Gradient:
     return Gradient(f"the gradient of {tensor_name}")
 
 
-def roots_among(outputs: Mapping[str, Any]) -> list[Any]:
-    """The model's own loss, if it returns one by that name."""
-    losses = [x for name, x in outputs.items() if name in ("output.loss", "output['loss']")]
-    return losses if losses and getattr(losses[0], "ndim", None) == 0 else list(outputs.values())
+def behind_a_loss(outputs: Mapping[str, Any]) -> set[str]:
+    """The outputs that a scalar is computed from, such as logits. Its backward covers them."""
+    losses = [x for x in outputs.values() if torch.is_tensor(x) and x.ndim == 0]
+    nodes = set(_nodes_behind(losses))
+    return {name for name, x in outputs.items() if torch.is_tensor(x) and x.ndim and x.grad_fn in nodes}
 
 
 def reached_from(roots: list[Any]) -> list[torch.Tensor]:
     """Each tensor whose `grad` a backward pass would set."""
-    pending, seen, found = [getattr(x, "grad_fn", None) for x in roots], set(), []
+    return [node.variable for node in _nodes_behind(roots) if hasattr(node, "variable")]
+
+
+def _nodes_behind(roots: list[Any]) -> list[Any]:
+    pending = [getattr(x, "grad_fn", None) for x in roots]
+    seen: dict[Any, None] = {}
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
+            seen[node] = None
             pending += [each for each, _ in node.next_functions]
-    return found
+    return list(seen)
 
 
 def gradients_of(roots: list[Any], tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

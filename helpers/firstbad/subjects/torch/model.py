@@ -96,9 +96,7 @@ class TorchModel(TorchProblem):
         if not self._changed and all(isinstance(leaf, Nothing | Opaque) for leaf in outputs):
             raise SetupError("The model returns no tensor or number, so there is nothing to compare.")
         if self.mode.gradients and not any(isinstance(x, Gradient) for each in expected for x in each.eager):
-            raise SetupError(
-                "No output depends on a tensor that needs a gradient, so there is none to judge."
-            )
+            raise SetupError("No tensor is left with a gradient in eager, so there is none to judge.")
         if generators != random_state()[1:]:
             self.check_repeats()
         # A backend can keep its state out of sight, or freeze it, but the next call shows that.
@@ -129,7 +127,7 @@ class TorchModel(TorchProblem):
     def in_mode(self, mode: Mode) -> "TorchModel":
         changed = self.with_module(self.model)
         vars(changed).pop("_visits", None)
-        changed.mode = mode
+        changed.mode, changed._covered = mode, None
         return changed
 
     @property

@@ -25,7 +25,7 @@ from firstbad.judge.leaves import (
 )
 from firstbad.search.contracts import Backend
 from firstbad.search.recipe import Form
-from firstbad.subjects.torch.gradients import gradients_of, reached_from, roots_among
+from firstbad.subjects.torch.gradients import behind_a_loss, gradients_of, reached_from
 from firstbad.subjects.torch.reference import expect, expect_of_a_piece
 from firstbad.subjects.torch.shadow import Shadow
 from firstbad.subjects.torch.state import (
@@ -113,6 +113,7 @@ class TorchProblem:
         self._changed: set[str] = set()  # the state that eager writes to
         self._python_writes: set[int] = set()  # the calls in which it changes a counter, a list or the like
         self._reuses_outputs = False
+        self._covered: set[str] | None = set()  # outputs that start no backward pass. None asks eager
         self.trains_a_copy = False  # the last backward pass reached weights that are not the model's
 
     def expected(self) -> list[Expected]:
@@ -146,7 +147,10 @@ class TorchProblem:
     def gradients(self, state: Leaves, call: Call, outputs: Leaves) -> dict[str, torch.Tensor]:
         if not self.mode.gradients:
             return {}
-        roots, tensors = roots_among(outputs), {**state, **call.tensors()}
+        if self._covered is None:
+            self._covered = behind_a_loss(outputs)
+        roots = [x for name, x in outputs.items() if name not in self._covered]
+        tensors = {**state, **call.tensors()}
         known = set(map(id, [*tensors.values(), *(self._outside or ())]))
         unknown = [each for each in reached_from(roots) if id(each) not in known]
         if self._outside is None:  # as for a function that closes over a module
@@ -157,18 +161,17 @@ class TorchProblem:
         return found
 
     def _gradients_like(self, eager: Leaves, state: Leaves, call: Call, output: Any) -> dict[str, Any]:
-        """A build may give its outputs as a flat list, and zeros for what the loss leaves out."""
+        """A build may give its outputs as a flat list, and zeros for a weight that no output needs."""
         if not self.mode.gradients:
             return {}
         outputs = leaves(output)
         names = [name for name in eager if not isinstance(name, SideEffect | Gradient)]
         if self.names is None and len(names) == len(outputs) and outputs.keys() != set(names):
             outputs = dict(zip(names, outputs.values(), strict=True))
-        has_a_loss = len(roots_among(outputs)) < len(outputs)
         found = self.gradients(state, call, outputs)
         if self.trains_a_copy and any(isinstance(x, Gradient) and x not in found for x in eager):
             raise SetupError(OWN_WEIGHTS)
-        return {name: x for name, x in found.items() if name in eager or not has_a_loss or x.any()}
+        return {name: x for name, x in found.items() if name in eager or x.any()}
 
     def run(self, backend: Backend) -> Iterator[Leaves]:
         expected = self.expected()
