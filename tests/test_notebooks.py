@@ -59,6 +59,17 @@ def test_the_gradient_of_a_minimum_is_mended_where_it_is_wrong(tmp_path):
     assert max(run.curve.values()) > 1e-3
 
 
+def test_a_pasted_model_gets_none_of_the_demos_settings(tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks/your_model.ipynb", as_version=4)
+    (cell,) = [each for each in notebook.cells if "class Norm" in each.source]
+    cell.source = "import torch\ndef build():\n    return torch.nn.Linear(4, 4).eval(), (torch.ones(2, 4),)"
+    nbformat.write(notebook, tmp_path / "mine.ipynb")
+    executed = json.dumps(
+        papermill(tmp_path / "mine.ipynb", tmp_path / "out.ipynb", "-p", "backend", "export")
+    )
+    assert "torch.export agrees" in executed and "in float32, with default settings" in executed
+
+
 def test_the_notebook_for_your_own_model(tmp_path):
     executed = papermill(ROOT / "notebooks/your_model.ipynb", tmp_path / "out.ipynb", "-p", "out", "saved")
     (run,) = load_runs(tmp_path / "out.ipynb")

@@ -1,12 +1,16 @@
 """`firstbad report`, and recorded runs."""
 
 import json
+import random
+from dataclasses import replace
+from itertools import pairwise
 
 import nbformat
+import pytest
 from conftest import write_notebook
 
 from firstbad.records import VERDICT_MIME, Run, read_results, write_json
-from firstbad.report.folder import index_page, notebook_page
+from firstbad.report.folder import Merged, changes, index_page, notebook_page
 from firstbad.sweep import interpreter as gpu
 
 
@@ -51,6 +55,34 @@ def test_merging_shows_what_changed_and_names_what_it_cannot_read(firstbad, tmp_
     assert not (tmp_path / "ran").exists() and runs[1].page is None
     assert "default-src 'none'" in (tmp_path / "out" / runs[0].page).read_text().partition("<script>")[0]
     assert firstbad("report", "monday", "--out", "monday").returncode == 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_grouping_of_reports_loses_doubles_and_relabels_nothing(seed, tmp_path):
+    rng, made, parent = random.Random(seed), {}, tmp_path / "all"
+    parent.mkdir()
+    for day in "abcde":
+        names = rng.sample(["x", "y", "z"], rng.randint(1, 3))
+        made[day] = [replace(run(rng.choice(["wrong", "clean"])), notebook=name) for name in names]
+        write_report(parent / day, *made[day])
+
+    def merge(sources, out):
+        merged = Merged(tmp_path)
+        for source in sources:
+            merged.add(source, out)
+        out.mkdir(exist_ok=True)
+        write_json(out / "results.json", runs=[each.to_json() for each in merged.runs])
+        return merged
+
+    days, cut = [parent / day for day in made], rng.randint(1, 4)
+    merge(days[:cut], tmp_path / "early")
+    ways = [merge([tmp_path / "early", *days[cut:]], tmp_path / "out")]
+    ways += [merge([parent], parent / "merged") for _ in range(2)]
+    every = [replace(each, origin=day) for day in made for each in made[day]]
+    by_name = [[each for each in every if each.notebook == name] for name in "xyz"]
+    flips = sum(a.outcome != b.outcome for runs in by_name for a, b in pairwise(runs))
+    assert all(each.runs == every and len(changes(each.sources)) == flips for each in ways)
+    assert sorted(merge(days[::-1], tmp_path / "out").runs, key=repr) == sorted(every, key=repr)
 
 
 def test_a_thousand_runs_can_be_read():

@@ -82,6 +82,8 @@ def diagnose(
                     import_module("firstbad.report.pages")
             elif news:
                 latest = news
+            else:
+                status.tick()
 
         try:
             dtype = _dtype_name(dtype)

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -186,17 +187,20 @@ def report(sources: tuple[Path, ...], out: Path | None) -> None:
         if each.suffix != ".ipynb"
     ):
         raise SetupError(f"{out} is one of the sources. Choose another --out.")
+    if zipped := [each for each in sources if each.is_file() and zipfile.is_zipfile(each)]:
+        raise SetupError(f"{zipped[0]} is a zip archive. Unpack it, and give its folder.")
     with staging() as staged:
         merged = folder.Merged(staged)
         for source in sources:
-            merged.add(source)
+            merged.add(source, out)
         for problem in merged.left_out:
             click.echo(f"Left out: {problem}", err=True)
         if not merged.runs:
             raise SetupError("There is no run to report on.")
         changed = folder.changes(merged.sources)
         for before, after in changed:
-            console().print(f"{after.notebook} on {after.release}: {before.outcome} → {after.outcome}")
+            now = "" if after.release == before.release else f" on {after.release}"
+            console().print(f"{after.notebook} on {before.release}: {before.outcome} → {after.outcome}{now}")
         folder.publish(merged.runs, index_page(merged.runs, changed, merged.notes()), staged, out)
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
 

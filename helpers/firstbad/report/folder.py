@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import pairwise
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -198,25 +198,27 @@ class Merged:
     def runs(self) -> list[Run]:
         return [run for runs in self.sources for run in runs]
 
-    def add(self, source: Path) -> None:
+    def add(self, source: Path, out: Path) -> None:
+        """Each report in `source` is a source of its own. The one in `out` is about to be replaced."""
         if not source.exists():
             raise SetupError(f"There is no {source}. Give a report's folder, or executed notebooks.")
-        origin = source.resolve().parent.name if source.name == RESULTS else source.resolve().name
-        if any(run.origin == origin for run in self.runs):
-            origin += f" ({len(self.sources) + 1})"
-        runs: list[Run] = []
-        files = list(_files_in(source))
+        files = [x for x in _files_in(source) if x == source or x.resolve() != (out / RESULTS).resolve()]
         if not files:
             self.left_out.append(f"{source} holds no results.json and no notebook.")
-        for number, path in enumerate(files):
-            prefix = f"{len(self.sources) + 1}.{number}-"
-            try:
-                runs += (
-                    self._notebook(path, prefix) if path.suffix == ".ipynb" else self._report(path, prefix)
-                )
-            except SetupError as error:
-                self.left_out.append(str(error))
-        self.sources.append([replace(run, origin=origin) for run in runs])
+        for place, paths in groupby(files, key=lambda x: source if x.suffix == ".ipynb" else x.parent):
+            origin = place.resolve().name
+            if any(run.origin == origin for run in self.runs):
+                origin += f" ({len(self.sources) + 1})"
+            runs: list[Run] = []
+            for number, path in enumerate(paths):
+                read = self._notebook if path.suffix == ".ipynb" else self._report
+                try:
+                    runs += read(path, f"{len(self.sources) + 1}.{number}-")
+                except SetupError as error:
+                    self.left_out.append(str(error))
+            # A run that was merged before keeps its origin.
+            for origin_of_these, these in groupby(runs, key=lambda run: run.origin or origin):
+                self.sources.append([replace(run, origin=origin_of_these) for run in these])
 
     def _report(self, path: Path, prefix: str) -> list[Run]:
         runs = []
@@ -260,12 +262,13 @@ def _files_in(source: Path) -> Iterator[Path]:
 def changes(sources: Sequence[Sequence[Run]]) -> list[tuple[Run, Run]]:
     """Runs of one notebook and parameters, in the same environment or on the same release, that differ."""
     pairs = []
-    for before, after in pairwise(filter(None, sources)):
-        known = {key: run for run in before for key in _identities(run)}
-        for run in after:
-            earlier = next((known[key] for key in _identities(run) if key in known), None)
+    latest: dict[tuple[str, ...], Run] = {}
+    for runs in sources:
+        for run in runs:
+            earlier = next((latest[key] for key in _identities(run) if key in latest), None)
             if earlier and (earlier.outcome, earlier.fix_verified) != (run.outcome, run.fix_verified):
                 pairs.append((earlier, run))
+        latest |= {key: run for run in runs for key in _identities(run)}
     return pairs
 
 

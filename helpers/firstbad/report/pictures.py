@@ -159,7 +159,11 @@ def plot_along(runs: Sequence[Run], name: str) -> Plot:
 
     is_crowded = len(lines(others)) > len(LINES)
     curves = {
-        title: {value: line[value].error for value in (sorted(line, key=_as_number) if is_numeric else line)}
+        title: {
+            value: line[value].error
+            for value in (sorted(line, key=_as_number) if is_numeric else line)
+            if line[value].error is not None or line[value].outcome == "crash"
+        }
         for title, line in _spread(lines([] if is_crowded else others)).items()
     }
     figure = Plot(7.5, 4.2)

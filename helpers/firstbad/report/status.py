@@ -18,8 +18,16 @@ class Status:
 
     def show(self, doing: str) -> None:
         if self._shown and doing != self.doing:
-            self._write(f"[{time.monotonic() - self._started:3.0f} s] {doing}")
+            self._write(self._line(doing))
         self.doing = doing
+
+    def tick(self) -> None:
+        """Move the clock on, where the line is rewritten and not repeated."""
+        if self._shown and (self.in_notebook or sys.stderr.isatty()):
+            self._write(self._line(self.doing))
+
+    def _line(self, doing: str) -> str:
+        return f"[{time.monotonic() - self._started:3.0f} s] {doing}"
 
     def __exit__(self, *_: object) -> None:
         if self._shown:

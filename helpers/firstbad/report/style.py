@@ -45,10 +45,12 @@ def highlighted(source: str) -> str:
 
 def fix_sentence(run: Run) -> str:
     if run.fix_verified is None:
+        if run.outcome == "clean":
+            return "The bug did not show, so no fix is claimed."
         return (
-            "No fix was tried."
+            "No fix is claimed."
             if run.outcome in BUG_SHOWED
-            else "The bug did not show, so no fix is claimed."
+            else "This says nothing of the bug, or of a fix."
         )
     if not run.fix_verified:
         return "The fix is NOT verified."

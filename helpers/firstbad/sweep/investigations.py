@@ -15,6 +15,7 @@ from firstbad import workbook
 from firstbad.errors import SetupError, unknown
 from firstbad.models import is_pretrained
 from firstbad.report.notebooks import read_notebook, title_of
+from firstbad.sweep.environments import digest
 
 NOT_INVESTIGATIONS = {"summary", "your_model"}
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -163,9 +164,9 @@ def as_notebook(target: str, package: str, options: dict[str, Any]) -> tuple[Inv
         new_code_cell('target, package, options = "", "", {}', metadata={"tags": ["parameters"]}, id="given"),
         new_code_cell(SCRIPT if is_script else MODEL, id="verdict"),
     ]
-    path = (
-        Path.cwd() / f"{'repro' if is_script else 'model'}.ipynb"
-    )  # never written: it names the run's folder
+    # Never written. Its name keeps the runs of different targets apart in a merged report.
+    content = file.read_bytes() if is_script else [target, sorted(options.items())]
+    path = Path.cwd() / f"{'repro' if is_script else 'model'}-{digest(content)[:6]}.ipynb"
     notebook = Investigation(path, file.name, {}, False, nbformat.writes(new_notebook(cells=cells)))
     return notebook, {"target": target, "package": package, "options": options}
 
