@@ -147,7 +147,7 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
 def test_init_writes_a_workbook_and_replaces_nothing(firstbad, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     assert firstbad("init", ".").returncode == firstbad("init", ".").returncode == 0
-    assert len(list(tmp_path.glob("notebooks/*.ipynb"))) == 7
+    assert len(list(tmp_path.glob("notebooks/*.ipynb"))) == 8
     assert (tmp_path / "README.md").read_text() == "mine"
     (tmp_path / "data/environments.toml").write_text(
         '[environments]\nmine = { requirements = "torch==2.6.0" }'

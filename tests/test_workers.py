@@ -19,6 +19,7 @@ from hosts import Apply, Host, blamed, inputs, planted
 from firstbad import diagnose, workers
 from firstbad.torch_settings import random_state
 from firstbad.workers import Pool, scratch_folder
+from firstbad.workers.carrying import _is_users_file
 
 
 def refuse(work, listen, reason):
@@ -180,6 +181,11 @@ def test_a_tensors_hook_and_a_loaded_program_arrive(spawn, tmp_path):
 
     with Pool(tmp_path) as pool:
         assert pool.run([work], 60) == [([3, 3], program(*inputs()).tolist())]
+
+
+def test_a_library_that_goes_by_another_name_is_not_the_users():
+    assert not _is_users_file("distutils.dir_util", "/env/site-packages/setuptools/_distutils/dir_util.py")
+    assert _is_users_file("models.net", "/project/models/net.py")
 
 
 def test_weights_are_written_once_and_a_workers_writes_reach_nobody(spawn, tmp_path):

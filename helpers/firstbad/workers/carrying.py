@@ -33,7 +33,7 @@ _files: dict[str, str] = {}  # of the user's modules, which may be on no path
 
 @functools.cache
 def _holds_packages(folder: Path) -> bool:
-    return folder.name.endswith("-packages") or any(folder.glob("*.dist-info"))
+    return any(x.endswith("-packages") for x in folder.parts) or any(folder.glob("*.dist-info"))
 
 
 @functools.cache
