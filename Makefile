@@ -8,8 +8,10 @@ READY := .venv/.ready-$(shell cat .python-version)
 report: $(READY)
 	$(BIN)/firstbad run --out outputs/report
 
+# A fresh worker is sent all that its caller has patched, so those tests start from a process of their own.
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_workers.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/test_workers.py
 
 test-spawn: $(READY)
 	FIRSTBAD_START_METHOD=spawn $(BIN)/pytest --numprocesses 2 --dist worksteal \
