@@ -39,6 +39,7 @@ def diagnose(
     locate_only: bool = False,
     verdict_only: bool = False,
     gradients: bool | None = None,
+    budget: float | None = None,
     timeout: float | None = None,
     progress: bool = True,
 ) -> Diagnosis:
@@ -56,10 +57,11 @@ def diagnose(
     dtype: cast the model and its inputs first. "eager" judges that cast against the original.
     steps, cache, loop: for "decode". `cache` is "static" or "dynamic". `loop(model, *args, **kwargs)` is
         your own decoding loop.
-    reference, inputs: another .onnx file to judge an .onnx file by, and a file of inputs.
+    reference, inputs: the MODEL or torch model to judge an .onnx file by, and a file of inputs.
     locate_only: stop at the culprits, with no stage, workaround or repro.
     verdict_only: stop even before those.
     gradients: judge the backward pass too. By default it is, for a model in train mode.
+    budget: the largest relative error that an int8 or float16 file may have against its reference.
     timeout: the seconds that one build may take. By default, at least 300, and more for a large model.
 
     The work is done in other processes, so the model, its inputs and torch's state stay as they are.
@@ -95,7 +97,11 @@ def diagnose(
                 chosen.check()
             if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
                 raise SetupError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-            how = bool(backend), locate_only, verdict_only, timeout, gradients
+            if budget is not None and not (isinstance(budget, int | float) and 0 < budget < 1):
+                raise SetupError(
+                    f"The budget is a share between 0 and 1, such as 0.02 for 2%, not {budget!r}."
+                )
+            how = bool(backend), locate_only, verdict_only, timeout, gradients, budget
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, scratch, *how)
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)

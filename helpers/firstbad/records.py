@@ -12,6 +12,7 @@ from typing import Any, Literal
 from firstbad.errors import SetupError
 
 FORMAT = 1
+MENDED = "mended.onnx"
 VERDICT_MIME = "application/vnd.firstbad.verdict+json"
 
 Outcome = Literal["wrong", "crash", "clean", "other", "skipped", "error"]

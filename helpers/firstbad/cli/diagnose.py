@@ -28,9 +28,14 @@ INSIDE = "FIRSTBAD_INSIDE_ENV"  # set once the command runs in the environment t
 )
 @click.option(
     "--reference",
-    type=FILE,
     metavar="MODEL",
-    help="The .onnx file to judge by.  [default: the same one, unoptimised]",
+    help="What to judge an .onnx file by: another one, or its torch model.  [default: itself, unoptimised]",
+)
+@click.option(
+    "--budget",
+    type=float,
+    metavar="SHARE",
+    help="The largest relative error that an int8 or float16 file may have, such as 0.02.",
 )
 @click.option(
     "--inputs",

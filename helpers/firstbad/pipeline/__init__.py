@@ -23,6 +23,10 @@ from firstbad.search.trials import Runner
 from firstbad.workers import Pool, runs_in_place, tell
 
 NO_REPRO = "No repro.py was written: the bug did not show without the model's own code."
+NO_BUDGET = (
+    "--budget is for an .onnx file in a narrower type than its --reference, such as int8 or float16. "
+    "Name the original, or leave out the budget."
+)
 IN_PLACE = (
     "The builds ran in one process, with no time limit and no guard against a crash, "
     "since the model cannot be sent to a fresh one ({})."
@@ -62,7 +66,7 @@ def _passes(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]
         runner.pool.check = getattr(subject, "check_arrival", None)
         trains = bool(mode and mode.gradients)
         runner.backend = replace(backend, trains=trains) if isinstance(backend, Inductor) else backend
-        with _method_for(request)(request, subject, runner) as method:
+        with _method_for(request, subject)(request, subject, runner) as method:
             if trains:
                 method.settings.enter_context(import_module("torch").inference_mode(False))
             if earlier and (reason := method.why_it_cannot_train()):
@@ -124,10 +128,16 @@ def _default_limit(model: Model, reference_seconds: float) -> int:
     return round(300 + 100 * reference_seconds + 2e-6 * model.weight_count() + 10 * len(model.expected()))
 
 
-def _method_for(request: Request) -> type[Method]:
+def _method_for(request: Request, model: Any) -> type[Method]:
     """An .onnx file's never imports torch."""
     from firstbad.pipeline.compiled import Compiled
 
+    if request.is_file and model.conversions:
+        from firstbad.pipeline.lossy import Lossy
+
+        return Lossy
+    if request.budget is not None:
+        raise SetupError(NO_BUDGET)
     if request.is_file:
         return Compiled
     from firstbad.pipeline.as_compiled import CompiledTorch

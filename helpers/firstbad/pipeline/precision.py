@@ -12,6 +12,7 @@ from firstbad.judge.outcomes import Verdict
 from firstbad.pipeline.remedy import pasted, proven
 from firstbad.pipeline.verdict import Method, row
 from firstbad.records import BUG_SHOWED, Culprit, Repro
+from firstbad.search.fewest import without_spares
 from firstbad.search.locate import Fault, Reading, shrink
 from firstbad.search.repro import write_repro
 from firstbad.search.trials import Pieces
@@ -177,13 +178,8 @@ def _from_the_top(model: TorchModel, mends: Mends, variant: Eager) -> Eager | No
 
 
 def _without_spares(variant: Eager, candidates: Sequence[str], mends: Mends) -> Eager:
-    fewer = replace(variant, keep=tuple(name for name in variant.keep if name not in candidates))
-    if not candidates or mends(fewer):
-        return fewer
-    half = len(candidates) // 2
-    for part in (candidates[:half], candidates[half:]) if half else ():
-        variant = _without_spares(variant, part, mends)
-    return variant
+    needed = without_spares(variant.keep, candidates, lambda keep: mends(replace(variant, keep=keep)))
+    return replace(variant, keep=needed)
 
 
 def _sentence(variant: Eager) -> str:

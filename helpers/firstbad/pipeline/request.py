@@ -29,6 +29,7 @@ class Request:
     verdict_only: bool = False
     timeout: float | None = None
     gradients: bool | None = None
+    budget: float | None = None
 
     @property
     def is_named(self) -> bool:
@@ -38,6 +39,10 @@ class Request:
     def is_file(self) -> bool:
         """An .onnx file, for which torch is never imported."""
         return is_onnx(self.model)
+
+    @property
+    def reference_is_a_file(self) -> bool:
+        return is_onnx(self.reference)
 
     @property
     def imports(self) -> list[str]:

@@ -20,6 +20,7 @@ from firstbad.search.contracts import Node, inputs_of
 
 VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Shape"}
 LARGEST_INLINE = 2**16  # bytes
+LARGEST_PROTO = 1.9e9
 ALIGNMENT = 64
 PACKED = ("int2", "uint2", "int4", "uint4", "float4", "float6")  # several to a byte, in a file
 Dims = Sequence[int | str | None] | None
@@ -174,6 +175,19 @@ class Net:
         opsets = [onnx.helper.make_opsetid(*each) for each in self.opsets.items()]
         graph = onnx.helper.make_graph(self.protos, "main", inputs, outputs)
         return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=max(self.ir_version, 4))
+
+    def save_whole(self, path: Path) -> Path:
+        """For the user: with typed outputs, and as one file where protobuf allows."""
+        is_large = sum(each.nbytes for each in self.weights.values()) > LARGEST_PROTO
+        model = onnx.load(self.save(path), load_external_data=False) if is_large else self.proto()
+        if not is_large:
+            model.graph.initializer.extend(
+                onnx.numpy_helper.from_array(x, k) for k, x in self.weights.items()
+            )
+        for output in (each for each in model.graph.output if each.name in self.declared):
+            output.CopyFrom(self.declared[output.name].value_info(output.name))
+        path.write_bytes(model.SerializeToString())
+        return path
 
     def save(self, path: Path) -> Path:
         """Large weights go straight from their memory to a file beside it."""

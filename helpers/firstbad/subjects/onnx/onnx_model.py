@@ -1,10 +1,9 @@
 """The user's whole .onnx file, and its graph as the search cuts it."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from difflib import SequenceMatcher
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,17 @@ import onnx
 
 from firstbad.errors import SetupError
 from firstbad.judge.compare import compare
-from firstbad.judge.leaves import leaves
+from firstbad.judge.leaves import as_numpy, is_array, leaves
 from firstbad.judge.outcomes import Failure
 from firstbad.search.contracts import Backend, Draft, Given, Graph, Node, inputs_of, needed
 from firstbad.search.recipe import Form
 from firstbad.subjects.onnx import onnx_repro
+from firstbad.subjects.onnx.conversions import NARROW, as_type, conversions_in, is_float
 from firstbad.subjects.onnx.feeds import fitted, in_words, made_up
-from firstbad.subjects.onnx.net import Net, every_node
+from firstbad.subjects.onnx.net import Net, Port, every_node
 from firstbad.subjects.onnx.onnx_problem import OnnxProblem
-from firstbad.subjects.onnx.unoptimised import Feed, Unoptimised
+from firstbad.subjects.onnx.pairing import Pairing, pair_ports
+from firstbad.subjects.onnx.unoptimised import FLOATS, Feed, Unoptimised
 
 RANDOM = {
     "RandomNormal",
@@ -38,28 +39,49 @@ class OnnxModel(OnnxProblem):
     form = Form()  # an .onnx file needs no word on its shapes
 
     def __init__(self, path: Path, reference: Path | None, given: Sequence[Any] | None) -> None:
-        self._net = net = Net.load(path)
+        self.path = path
+        self.net = net = Net.load(path)
         theirs = Net.load(reference, sharing=net) if reference else net
-        if (len(net.inputs), len(net.outputs)) != (len(theirs.inputs), len(theirs.outputs)):
+        if len(net.inputs) != len(theirs.inputs) or len(net.outputs) > len(theirs.outputs):
             raise SetupError(
-                "The reference has another number of inputs or outputs. Give one of the same model."
+                f"The file takes {list(net.inputs)} and returns {net.outputs}, but the reference takes "
+                f"{list(theirs.inputs)} and returns {theirs.outputs}. Give one of the same model."
             )
-        self._made_up = given is None
-        inputs = pair_ports(list(net.inputs), list(theirs.inputs))
-        feeds = [fitted(feed, net.inputs) for feed in given] if given else made_up(net, theirs, inputs)
-        their_feeds = [{inputs[name]: value for name, value in feed.items()} for feed in feeds]
+        self.conversions = sorted(conversions_in(net) - conversions_in(theirs))  # those that lose digits
+        self.is_made_up = given is None
+        self.their_inputs = inputs = pair_ports(list(net.inputs), list(theirs.inputs))
+        if self.conversions:  # inputs in the reference's dtype suit both
+            ports = {name: theirs.inputs[inputs[name]] for name in net.inputs}
+            calls = (
+                [_in_types(x, ports) for x in given]
+                if given
+                else made_up(replace(net, inputs=ports), theirs, inputs)[:1]
+            )
+            wide = [fitted(feed, ports) for feed in calls]
+            feeds = [fitted(_in_types(feed, net.inputs), net.inputs) for feed in wide]
+        else:
+            wide = feeds = [fitted(x, net.inputs) for x in given] if given else made_up(net, theirs, inputs)
+        their_feeds = [{inputs[name]: value for name, value in feed.items()} for feed in wide]
         counterparts = list(pair_ports(net.outputs, theirs.outputs).values())
-        super().__init__(path, feeds, net.outputs, theirs, their_feeds, counterparts)
+        super().__init__(path, feeds, net.outputs, theirs, their_feeds, counterparts, bool(self.conversions))
+
+    def with_file(self, path: Path) -> "OnnxModel":
+        """Another file with the same inputs and outputs."""
+        other = copy.copy(self)
+        other.model = other.path = path
+        return other
 
     def check_reference(self) -> None:
-        if random := _random_operations(self._net) | _random_operations(self.reference):
+        if random := _random_operations(self.net) | _random_operations(self.reference):
             raise _refusal(min(random))
         try:
             self._check_two_runs()
             self.expected()
         except Exception as error:
             advice = (
-                "Pass --inputs, as these were made up." if self._made_up else "Check the file and its inputs."
+                "Pass --inputs, as these were made up."
+                if self.is_made_up
+                else "Check the file and its inputs."
             )
             reason = str(Failure.of(error)).rstrip(".")
             raise SetupError(f"The reference fails even unoptimised, with {reason}. {advice}") from error
@@ -80,22 +102,37 @@ class OnnxModel(OnnxProblem):
         """The check of the reference has shown that it is not random."""
 
     def notes(self) -> list[str]:
-        tried = in_words(self.feeds, with_ranges=self._made_up)
-        if self._made_up:
+        tried = in_words(self.feeds, with_ranges=self.is_made_up)
+        if self.is_made_up:
             notes = [f"The inputs were made up: {tried}. Pass real ones with --inputs."]
         else:
             notes = [f"The inputs were {tried}."]
-        if self._net is self.reference:
+        if unread := [name for name in self.reference.outputs if name not in self.counterparts]:
+            notes.append(f"Not compared, since the file returns no such output: {', '.join(unread)}.")
+        if self.net is self.reference:
             notes.append(
                 "The reference is the same file, unoptimised, so a fault of the exporter cannot show."
             )
         return notes
 
     def graph(self, call: int, backend: Backend) -> Graph:
-        return OnnxGraph(self._net, self.reference, self.reference_feeds)
+        return OnnxGraph(self.net, self.reference, self.reference_feeds)
 
     def weight_count(self) -> int:
-        return sum(each.size for each in self._net.weights.values())
+        return sum(each.size for each in self.net.weights.values())
+
+
+def _in_types(given: Any, ports: Mapping[str, Port]) -> Any:
+    """With its floats cast to the float types of those inputs."""
+
+    def cast(value: Any, port: Port | None) -> Any:
+        if not (port and port.dtype in {*FLOATS, *NARROW} and is_array(value) and is_float(as_numpy(value))):
+            return value
+        return as_type(as_numpy(value), onnx.helper.tensor_dtype_to_np_dtype(port.dtype))
+
+    if isinstance(given, tuple):
+        return tuple(map(cast, given, chain(ports.values(), repeat(None))))
+    return {name: cast(value, ports.get(name)) for name, value in given.items()}
 
 
 def _random_operations(net: Net) -> set[str]:
@@ -123,7 +160,10 @@ class OnnxGraph:
         self.outputs = set(model.outputs)
         self.nodes = needed(model.nodes, self.outputs, always=lambda _: False)
         self._theirs = reference.nodes
-        self._pairs = pair_values(model, reference)
+        self._pairs = {name: name for name in (*model.inputs, *(x for y in self.nodes for x in y.makes))}
+        if model is not reference:
+            pairing = Pairing(model, reference, reference_feeds[0]).run({})
+            self._pairs, self.nodes = pairing.pairs, list(map(pairing.with_a_place, self.nodes))
         # The reference's values, by its own names, for each call.
         self._values = {name: [feed[name] for feed in reference_feeds] for name in reference.inputs}
 
@@ -166,7 +206,7 @@ class OnnxGraph:
         # On a KeyError the reference needs more than these nodes read, so they cannot be judged alone.
         reference = self.reference.piece(theirs, list(dict.fromkeys(counterparts)), their_feeds)
         model = replace(self.model.piece(nodes, outputs, feeds), output_types=self._types_of(outputs))
-        return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts, is_piece=True)
+        return OnnxProblem(model, feeds, outputs, reference, their_feeds, counterparts, is_lazy=True)
 
     def tapped(self, groups: Sequence[Sequence[Node]], taps: Sequence[Sequence[str]]) -> OnnxProblem:
         return self.cut(list(chain(*groups)), list(chain(*taps)))
@@ -186,45 +226,3 @@ class OnnxGraph:
         problem = self.cut(nodes, outputs)
         pairs = {name: self._pairs[name] for name in problem.feeds[0]}
         return onnx_repro.drafts(problem, pairs, self.model is self.reference, backend, nodes)
-
-
-# Which value of a reference file answers to which value of the model. Names may have shifted.
-
-
-def pair_values(model: Net, reference: Net) -> dict[str, str]:
-    ours, theirs = model.nodes, reference.nodes
-    if model is reference:
-        return {name: name for name in (*model.inputs, *(value for node in ours for value in node.makes))}
-
-    def matches(key: Callable[[Node], Hashable]) -> list[tuple[Node, Node]]:
-        matcher = SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)), autojunk=False)
-        return [
-            (ours[a + step], theirs[b + step])
-            for a, b, size in matcher.get_matching_blocks()
-            for step in range(size)
-        ]
-
-    by_name = matches(lambda node: (node.op, node.scope, node.makes))
-    by_kind = matches(lambda node: (node.op, node.scope))
-    nodes = by_name if len(by_name) >= len(by_kind) else by_kind
-    # Two nodes are not paired just for their kind where the graphs have little else in common.
-    nodes = nodes if 2 * len(nodes) >= min(len(ours), len(theirs)) else []
-    pairs: dict[str, str] = {}
-    for a, b in nodes:  # what feeds paired nodes, which covers an inserted or a replaced node
-        if len(a.reads) == len(b.reads):
-            pairs |= {
-                x: y
-                for x, y in zip(a.reads, b.reads, strict=True)
-                if x not in model.weights and y not in reference.weights
-            }
-    for a, b in nodes:
-        pairs |= dict(zip(a.makes, b.makes, strict=False))
-    return (
-        pairs
-        | pair_ports(list(model.inputs), list(reference.inputs))
-        | pair_ports(model.outputs, reference.outputs)
-    )
-
-
-def pair_ports(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
-    return dict(zip(ours, ours if Counter(ours) == Counter(theirs) else theirs, strict=False))

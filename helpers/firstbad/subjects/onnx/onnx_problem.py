@@ -40,7 +40,7 @@ class OnnxProblem:
     reference: Net
     reference_feeds: Sequence[Feed]
     counterparts: Sequence[str]  # the reference's name for each output
-    is_piece: bool = False  # its rounding is measured only if the verdict turns on it
+    is_lazy: bool = False  # its rounding is measured only if the verdict turns on it
     remarks: list[str] = field(default_factory=list)
     _expected: list[Expected] = field(default_factory=list)
 
@@ -70,7 +70,7 @@ class OnnxProblem:
 
             return Expected(
                 plain,
-                Later(exact) if self.is_piece else exact(),
+                Later(exact) if self.is_lazy else exact(),
                 partial(close_calls, nudged),
                 partial(estimates, False),
                 under_tf32,

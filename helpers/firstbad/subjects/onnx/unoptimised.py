@@ -6,9 +6,10 @@ The weights are fed as inputs: nothing is copied or serialised, and one session 
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnx.helper import make_node
 
 from firstbad.judge.compare import EPSILON
 from firstbad.judge.parts import SHAKE, SLACK
+from firstbad.search.contracts import Node, inputs_of
 from firstbad.subjects.onnx.net import VIEWS, Net, Port, reads_of, subgraphs
 
 Feed = Mapping[str, np.ndarray]
@@ -66,7 +68,7 @@ STILL = Jitter()
 class Unoptimised:
     """Its threads do not survive a fork, so use it and let it go."""
 
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, threads: int = 0) -> None:
         self._inputs, self._outputs = list(net.inputs), list(net.outputs)
         self._weights = {name: weight for name, weight in net.weights.items() if _can_move(weight)}
         protos, self._factors = _with_factors_on_lookups(net)
@@ -74,7 +76,7 @@ class Unoptimised:
         fixed = {name: weight for name, weight in net.weights.items() if name not in ports}
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
         options.enable_cpu_mem_arena = False  # or each result would keep the whole arena alive
         options.add_session_config_entry("session.force_spinning_stop", "1")
         with tempfile.TemporaryDirectory() as folder:
@@ -90,6 +92,26 @@ class Unoptimised:
         given |= {name: jitter.factors(ones.shape, ones.dtype) for name, ones in self._factors.items()}
         given |= {name: jitter.of_weight(weight) for name, weight in self._weights.items()}
         return dict(zip(self._outputs, self._session.run(self._outputs, given), strict=True))
+
+
+class Part:
+    """Some nodes of a net, run unoptimised on one thread. It is built for the first values that it gets."""
+
+    def __init__(self, net: Net, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
+        self.net, self.nodes, self.outputs = net, nodes, outputs
+        made = {name for node in nodes for name in node.makes}
+        outside = dict.fromkeys([*inputs_of(nodes), *(name for name in outputs if name not in made)])
+        self.inputs = [name for name in outside if name not in net.weights]
+        self._session: Unoptimised | None = None
+        self._building = Lock()
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        with self._building:
+            if not self._session:
+                piece = self.net.piece(self.nodes, self.outputs, [feed])
+                ports = {name: replace(port, dims=None) for name, port in piece.inputs.items()}
+                self._session = Unoptimised(replace(piece, inputs=ports), threads=1)
+        return self._session.run(feed)
 
 
 def moving_values(net: Net) -> set[str]:

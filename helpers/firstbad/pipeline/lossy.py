@@ -1,0 +1,282 @@
+"""An .onnx file in int8 or float16 against its original: the loss, the layers that cost most, and a mend."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+from itertools import batched
+from typing import Any
+
+import numpy as np
+
+from firstbad.diagnosis import Diagnosis
+from firstbad.errors import SetupError
+from firstbad.judge.expected import Leaves
+from firstbad.judge.leaves import leaves
+from firstbad.judge.loss import LOST, Loss, loss_of
+from firstbad.judge.outcomes import Failure, Verdict, shorten
+from firstbad.pipeline.compiled import Compiled
+from firstbad.pipeline.remedy import pasted
+from firstbad.pipeline.verdict import notes_on_digits
+from firstbad.records import MENDED, Culprit, Repro, Workaround
+from firstbad.search.contracts import Backend
+from firstbad.search.fewest import fewest
+from firstbad.subjects.onnx import expected_loss
+from firstbad.subjects.onnx.conversions import ROUNDS, is_float, spelt_out
+from firstbad.subjects.onnx.layers import Layer, Layers, Values
+from firstbad.subjects.onnx.onnx_model import OnnxModel
+from firstbad.subjects.onnx.pairing import Pairing
+from firstbad.workers import Died, tell
+
+STAGE = "conversion"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+RANKED_ON = 2  # calls
+WITH_REASONS = 12  # layers
+BACKENDS_SHARE = 3  # times the file's own loss. A backend that loses more is judged by itself
+STANDS_OUT, LEAST_TO_BLAME = 3, 0.05  # times all the cheaper layers together, and as a relative error
+TIGHTER = (1.0, 0.93, 0.85, 0.7, 0.5, 0.25, 0.0)  # of the budget, to aim for after each proof that fails
+NEEDS_INPUTS = "The made-up inputs leave the range that this file was converted for. Pass --inputs."
+HOLDS_WEIGHTS = f"{MENDED} holds your weights. Leave it out if you share the folder."
+
+
+class Lossy(Compiled):
+    """If the backend crashes on the file, or adds an error of its own, that is sought as for any other."""
+
+    model: OnnxModel
+    of_the_backend = False
+
+    def judge(self) -> Diagnosis:
+        tell("building the model")
+        self.want = [each.eager for each in self.model.expected()]
+        got = self._run(self.model)
+        if isinstance(got, Verdict):
+            return self._judge_the_backend(got)
+        self.loss = loss = loss_of(got, self.want)
+        self._take_apart()
+        whole = loss_of([self._outputs(0, self.layers.lossy)], self.want[:1])
+        if loss_of(got[:1], self.want[:1]).error > BACKENDS_SHARE * whole.error + expected_loss.LEAST:
+            if (found := self._judge_the_backend()).outcome != "clean":
+                return found
+        self.of_the_backend, self.has_repros = False, False
+        self.verdict = Verdict("wrong" if self.faulty or not self._is_good(loss) else "clean")
+        return self._in_words(whole)
+
+    def _run(self, model: OnnxModel, backend: Backend | None = None) -> list[Leaves] | Verdict:
+        result = self.runner.attempt(partial(_results, model, backend or self.runner.backend))
+        return Verdict.of_death(result) if isinstance(result, Died) else result
+
+    def _judge_the_backend(self, failed: Verdict | None = None) -> Diagnosis:
+        """Against the same file, unoptimised."""
+        lossy, self.of_the_backend = self.model, True
+        if failed and failed.outcome == "skipped":
+            self.verdict = failed
+            return self.in_words(self.runner.backend.title)
+        self.model = OnnxModel(lossy.path, None, lossy.feeds)
+        self.model.check_reference()
+        found = super().judge()
+        if found.outcome == "clean":
+            if failed:
+                raise SetupError(f"The file failed once with {failed.detail}, and then ran. Try again.")
+            self.model = lossy
+        return found
+
+    def _take_apart(self) -> None:
+        tell("pairing the layers of the two files")
+        model = self.model
+        has_clips = any(node.op == "Clip" for node in model.reference.nodes)
+        pairing = Pairing(spelt_out(model.net, has_clips), model.reference, model.reference_feeds[0])
+        self.layers = layers = Layers(
+            pairing.run({k: x.dtype for k, x in model.feeds[0].items() if is_float(x)})
+        )
+        self.feeds = [{k: feed[x] for k, x in model.their_inputs.items()} for feed in model.reference_feeds]
+        self.exact = {name: pairing.values[theirs] for name, theirs in pairing.pairs.items()}
+        tell(f"checking {len(layers.lossy)} layers against their types and scales")
+        checks = _in_threads(lambda layer: expected_loss.check(layers, layer, self.exact), layers.lossy)
+        self.checks = dict(zip(layers.lossy, checks, strict=True))
+        self.faulty = [layer for layer, check in self.checks.items() if check.is_a_fault]
+
+    def _outputs(self, call: int, lossy: Collection[Layer], in_float: Values | None = None) -> Leaves:
+        try:
+            values = self.layers.run(self.feeds[call], {*lossy}, in_float)
+        except Exception as error:
+            Failure.of(error)  # raises a fault of the machine
+            return {}  # such as an index that the loss put out of range
+        return {key: x for name in self.model.names for key, x in leaves(values[name], name).items()}
+
+    def _is_good(self, loss: Loss, share: float = 1.0) -> bool:
+        if (budget := self.request.budget) is not None:
+            return loss.error <= share * budget
+        return max(loss.error, loss.centred) <= share * LOST
+
+    def _in_words(self, layer_by_layer: Loss) -> Diagnosis:
+        loss, budget, kinds = self.loss, self.request.budget, " and ".join(self.model.conversions)
+        if self.faulty:
+            says = f"has a fault that {kinds} cannot explain"
+        elif budget is None:
+            says = f"{'loses' if loss.is_lost else 'keeps'} the answer in {kinds}"
+        else:
+            says = f"is {'within' if self._is_good(loss) else 'over'} the budget of {budget:g} in {kinds}"
+        found = self.in_words("")
+        notes = [*self.model.notes(), *notes_on_digits(self.request, self.model, self.verdict)]
+        if self._is_good(loss) and layer_by_layer.error > max(LOST, BACKENDS_SHARE * loss.error):
+            notes.append(
+                "Here the backend computes more finely than the file says. With each layer in its own type, "
+                f"as on a GPU, {layer_by_layer}. The table shows where."
+            )
+        if not self.faulty:
+            limit = f" With no --budget, a relative error of up to {LOST:g} passes." * (budget is None)
+            notes.append(
+                f"Each of {len(self.checks)} lossy layers loses what its type and scales explain.{limit}"
+            )
+        summary = f"On {self.runner.backend.title}, the file {says}: {loss}."
+        found = replace(found, summary=summary, detail=str(loss), error=loss.error, notes=notes, rows=[])
+        found = replace(found, is_a_loss=not self.faulty)
+        return found if self.request.verdict_only else self._ranked(found)
+
+    @property
+    def choosing(self) -> range:
+        """The calls that layers are chosen by. The last third is held back for the proof."""
+        count = len(self.feeds)
+        return range(count - (count + 2) // 3 if count > 1 else 1)
+
+    def _ranked(self, found: Diagnosis) -> Diagnosis:
+        """A layer's cost is the error at the outputs when it alone is lossy."""
+        layers, calls = self.layers, self.choosing[:RANKED_ON]
+        tell(f"ranking {len(layers.lossy)} layers")
+        exact = [self.exact, *(layers.run(self.feeds[call], ()) for call in calls[1:])]
+
+        def cost(layer: Layer) -> float:
+            got = [self._outputs(call, [layer], exact[call]) for call in calls]
+            return loss_of(got, self.want[: len(calls)]).error
+
+        self.costs = dict(zip(layers.lossy, _in_threads(cost, layers.lossy), strict=True))
+        self.ranking = sorted(self.costs, key=lambda layer: -self.costs[layer])
+        self.reason = cache(lambda layer: expected_loss.reason(layers, layer, self.exact))
+        if self.model.is_made_up and found.outcome == "wrong" and not self.faulty:
+            if any(self.reason(each).startswith(("clipping", "overflow")) for each in self.ranking[:1]):
+                raise SetupError(NEEDS_INPUTS)
+        return replace(found, rows=self._rows(()))
+
+    def _rows(self, kept: Collection[Layer]) -> list[dict[str, Any]]:
+        return [
+            {
+                "module": layer.module,
+                "operation": layer.main.op,
+                "node": next(iter(self.layers.names_of(layer)), ""),
+                "cost": self.costs[layer],
+                "own error": self.checks[layer].error,
+                "reason": self._why(layer) if at < WITH_REASONS or layer in self.faulty else "",
+                "in float": layer in kept,
+            }
+            for at, layer in enumerate(self.ranking)
+        ]
+
+    def _why(self, layer: Layer) -> str:
+        if (check := self.checks[layer]).is_a_fault:
+            return f"a fault: it is off by {check.unexplained:.2g}, and rounding explains {check.allowed:.2g}"
+        return self.reason(layer)
+
+    def _standing_out(self) -> list[Layer]:
+        costs = np.minimum([self.costs[each] for each in self.ranking], 1e3)
+        ends = [
+            at + 1
+            for at, cost in enumerate(costs[:-1])
+            if cost > max(LEAST_TO_BLAME, STANDS_OUT * np.linalg.norm(costs[at + 1 :]))
+        ]
+        return self.ranking[: max(ends, default=0)]
+
+    def _choose(self, share: float) -> tuple[Layer, ...]:
+        order = list(self.choosing)
+
+        def mends(kept: tuple[Layer, ...]) -> bool:
+            tell("choosing the layers to put back in float")
+            lossy = {*self.layers.lossy} - {*kept}
+            for calls in batched(list(order), CORES):
+                got = _in_threads(lambda call: self._outputs(call, lossy), calls)
+                if not self._is_good(loss_of(got, [self.want[call] for call in calls]), share):
+                    order.sort(key=lambda call: call not in calls)  # those that fail are tried first
+                    return False
+            return True
+
+        ruinous = self._standing_out() if self.request.budget is None and self.loss.is_lost else []
+        given = list(dict.fromkeys([*self.faulty, *ruinous]))
+        return fewest(self.ranking, mends, given) if share else tuple(self.ranking)
+
+    def locate(self, found: Diagnosis) -> Diagnosis:
+        if self.of_the_backend:
+            return super().locate(found)
+        self.kept = self._choose(TIGHTER[0])
+        return self._blaming(found)
+
+    def _blaming(self, found: Diagnosis) -> Diagnosis:
+        ruinous = [each for each in self._standing_out() if each in self.kept]
+        blamed = [*self.faulty, *ruinous] or self.kept
+        culprits = [self._culprit(layer) for layer in self.layers.lossy if layer in blamed]
+        return replace(found, culprits=culprits, rows=self._rows(self.kept))
+
+    def _culprit(self, layer: Layer) -> Culprit:
+        main, why = layer.main, self._why(layer)
+        ops = [node.op for node in layer.theirs or layer.ours if node.op not in ROUNDS and not node.is_view]
+        detail = f"By itself it costs {self.costs[layer]:.2g} at the outputs" + f", through {why}" * bool(why)
+        source = shorten(main.source) if main.source else None
+        stage = "model file" if layer in self.faulty else STAGE
+        return Culprit(
+            layer.module, list(dict.fromkeys(ops)) or [main.op], source, main.code, "wrong", detail, stage
+        )
+
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        """Seeded weights would have neither the loss nor the fault."""
+        return super().repro(meanwhile) if self.of_the_backend else None
+
+    def remedy(self, found: Diagnosis) -> Diagnosis:
+        if self.of_the_backend:
+            return super().remedy(found)
+        tried = []
+        for share in TIGHTER:
+            self.kept = self._choose(share) if tried else self.kept
+            if {*self.kept} in tried:
+                continue
+            tried.append({*self.kept})
+            tell(f"running the file with {len(self.kept)} layers in float")
+            path = self.layers.mended(self.kept).save_whole(self.request.scratch / MENDED)
+            got = self._run(self.model.with_file(path))
+            if not isinstance(got, Verdict) and self._is_good(loss := loss_of(got, self.want)):
+                files = {each.name: each.read_bytes() for each in self.request.scratch.glob("mended.*")}
+                workaround = self._workaround(got, loss)
+                notes = [*found.notes, HOLDS_WEIGHTS]
+                return replace(self._blaming(found), workaround=workaround, mended=files, notes=notes)
+        return found
+
+    def _workaround(self, got: Sequence[Leaves], loss: Loss) -> Workaround:
+        kept = [layer for layer in self.layers.lossy if layer in self.kept]
+        if self.request.reference_is_a_file:
+            names = [name for layer in kept for name in self.layers.names_of(layer)]
+            advice = "The nodes to leave out of the conversion, as `nodes_to_exclude` or `node_block_list`."
+        else:
+            names, advice = [x.module or "" for x in kept], "The modules to leave out of the conversion."
+        listed = json.dumps(list(dict.fromkeys(names)), ensure_ascii=False, indent=4)
+        loading = pasted(self.model, self.runner.backend).pasted
+        assert loading
+        text = f'# {advice}\nkeep_in_float = {listed}\n\nmodel = "{MENDED}"\n\n{loading.text()}'
+        sentence = f"{MENDED} has {len(kept)} of {len(self.costs)} layers back in float."
+        if held_back := len(got) - len(self.choosing):
+            unseen = loss_of(got[-held_back:], self.want[-held_back:]).error
+            calls = "the last call" if held_back == 1 else f"the last {held_back} calls"
+            sentence += f" On {calls}, which they were not chosen by, its error is {unseen:.2g}."
+        return Workaround(text, True, sentence, loss.error)
+
+
+def _results(model: OnnxModel, backend: Backend) -> list[Leaves] | Verdict:
+    try:
+        return list(model.run(backend))
+    except Exception as error:
+        failure = Failure.of(error)
+        return Verdict("skipped" if failure.ending == "not run" else "crash", failure=failure)
+
+
+def _in_threads[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """ONNX Runtime lets go of Python's lock. The threads end here, since a fork may follow."""
+    with ThreadPoolExecutor(CORES) as threads:
+        return list(threads.map(work, items))
