@@ -30,6 +30,7 @@ EXPECTED = {
     "export_fake_kernel": {"other": TORCH[:1], "crash": TORCH[1:]},
     "meta_tensor_longrope": {"crash": TORCH},
     "tensorrt_sdpa_scale": {"wrong": TORCH},
+    "recomputed_minimum": {"clean": ["2.5.1"], "wrong": TORCH[1:]},
 }
 
 TENSOR_SCALE = """import torch
@@ -47,7 +48,7 @@ def test_outcomes_on_the_full_set(notebook, tmp_path):
     command = [sys.executable, "-m", "firstbad", "run", notebook, "--env", "full", "--out", str(tmp_path)]
     subprocess.run(command, cwd=ROOT, check=True)
     runs = json.loads((tmp_path / "results.json").read_text())["runs"]
-    found = {run["versions"][run["package"]].partition("+")[0]: run["outcome"] for run in runs}
+    found = {run["versions"][run["package"] or "torch"].partition("+")[0]: run["outcome"] for run in runs}
     assert found == {
         release: outcome for outcome, releases in EXPECTED[notebook].items() for release in releases
     }

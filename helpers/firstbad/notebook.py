@@ -22,7 +22,6 @@ from firstbad.records import BUG_SHOWED, FORMAT, VERDICT_MIME, Evidence, Outcome
 from firstbad.report.style import Table, banner, fix_sentence, highlighted
 
 if TYPE_CHECKING:
-    from firstbad.diagnosis import Diagnosis
     from firstbad.judge.outcomes import Verdict
 
 
@@ -51,7 +50,7 @@ def record(
     fixed: "Verdict | Diagnosis | None" = None,
     broken_again: "Verdict | Diagnosis | None" = None,
     *,
-    package: str = "torch",
+    package: str | None = None,
     stands_in_for: str = "",
     real_part: tuple[str, "Diagnosis"] | None = None,
     curve: Mapping[Any, float | None] | None = None,
@@ -61,11 +60,13 @@ def record(
 
     `broken_again` is a run with the fix taken off. Without it, the fix is not verified.
     `broken` may be a diagnosis, whose workaround then stands for the fix.
-    `package` is the one under study. `curve` gives the error along `curve_axis`, for the summary.
+    `package` is the one under study, or empty if none is at fault. The default is a diagnosis's, or torch.
+    `curve` gives the error along `curve_axis`, for the summary.
     `stands_in_for` names the part that was replaced, if one was. The evidence is then `stand-in`.
     `real_part` is that part's package, if it is here, with a diagnosis of how far it got.
     """
     evidence: Evidence = "stand-in" if stands_in_for else "live"
+    package = getattr(broken, "package", "torch") if package is None else package
     fixed_error = fixed.error if fixed else None
     verified = None
     if broken.outcome in BUG_SHOWED and fixed is not None:
@@ -92,10 +93,18 @@ def record(
         curve_axis=curve_axis,
         curve={str(x): None if y is None else float(y) for x, y in (curve or {}).items()},
     )
-    basis = f"with a stand-in for {stands_in_for}" if stands_in_for else evidence
-    sentence = f"on {run.release or 'this Python'} ({basis}): {run.detail.rstrip('.!')}. {fix_sentence(run)}"
+    sentence = f"{_basis(run)}{run.detail.rstrip('.!')}. {fix_sentence(run)}"
     shown = {"text/html": banner(run.outcome, sentence), "text/plain": f"{run.outcome} {sentence}"}
     display({VERDICT_MIME: {"format": FORMAT, **run.to_json()}, **shown}, raw=True)
+
+
+def _basis(run: Run) -> str:
+    if run.outcome in ("error", "skipped"):
+        return ""  # no release was judged
+    if run.stands_in_for:
+        stand_in = f"a stand-in for {run.stands_in_for}"
+        return f"on {run.release} (with {stand_in}): " if run.release else f"on {stand_in}: "
+    return f"on {run.release or 'this Python'} (live): "
 
 
 def _came_back(broken: "Verdict | Diagnosis", again: "Verdict | Diagnosis | None") -> bool:

@@ -39,8 +39,13 @@ def quoted(name: str) -> dict[str, Any]:
     return json.loads(read_text(own if own.is_file() else packaged))
 
 
+def from_top(path: str | Path) -> Path:
+    """A relative path starts from the workbook, though a notebook's kernel starts in notebooks/."""
+    return (surrounding() or Path.cwd()) / Path(path).expanduser()
+
+
 def outputs() -> Path:
-    return (surrounding() or Path.cwd()) / "outputs"
+    return from_top("outputs")
 
 
 def unused_folder(parent: Path, prefix: str) -> Path:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 import click
@@ -83,13 +85,15 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("jupyter_options", nargs=-1, type=click.UNPROCESSED)
 def lab(jupyter_options: tuple[str, ...]) -> None:
-    """Open JupyterLab, with a kernel for each built environment."""
+    """Open JupyterLab on your_model.ipynb, with a kernel for each built environment."""
     from firstbad.sweep.environments import Catalogue, built, cache_folder, digest
     from firstbad.sweep.install import prepare
     from firstbad.sweep.interpreter import write_kernel
 
     if absent := not_installed("jupyterlab"):
         raise SetupError(absent)
+    # So that `!firstbad` works in a cell, whether or not this Python's environment was activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     kernels = cache_folder() / "jupyter" / digest(str(workbook.PACKAGE), str(workbook.root()))
     shutil.rmtree(kernels, ignore_errors=True)
     named = [each for each in Catalogue.load().environments.values() if each.is_built]
@@ -97,7 +101,18 @@ def lab(jupyter_options: tuple[str, ...]) -> None:
         write_kernel(kernels, f"firstbad-{environment.slug}", environment, prepare(environment))
     os.environ["JUPYTER_PATH"] = os.pathsep.join(filter(None, [str(kernels), os.environ.get("JUPYTER_PATH")]))
     as_root = ["--allow-root"] if os.geteuid() == 0 else []  # as in NVIDIA's containers
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *as_root, *jupyter_options])
+    command = [sys.executable, "-m", "jupyterlab", *as_root, *_first_page(jupyter_options), *jupyter_options]
+    os.execv(sys.executable, command)
+
+
+def _first_page(options: tuple[str, ...]) -> list[str]:
+    """The notebook for the user's own model, unless the user says what to open."""
+    if any(re.search("default.url|(root|notebook).dir", each) or Path(each).exists() for each in options):
+        return []
+    found = [path for path in ("notebooks/your_model.ipynb", "your_model.ipynb") if Path(path).is_file()]
+    if not found:
+        click.echo("There is no workbook here. `firstbad init .` writes its notebooks.", err=True)
+    return [f"--LabApp.default_url=/lab/tree/{path}" for path in found[:1]]
 
 
 README = """# A firstbad workbook

@@ -13,7 +13,7 @@ from firstbad.records import Outcome, Run
 from firstbad.report.folder import Preview
 from firstbad.report.pictures import swept
 from firstbad.report.style import COLOURS, text_colour
-from firstbad.report.summary import by_notebook, fix_words
+from firstbad.report.summary import by_notebook, fix_words, subject
 from firstbad.sweep.store import Job
 
 
@@ -68,7 +68,7 @@ def print_runs(runs: Sequence[Run]) -> None:
             error = "" if run.error is None else f"{run.error:.2g}"
             fix = fix_words(run).removeprefix("fix ")
             point = "".join(f" {key}={run.parameters.get(key)}" for key in swept(group))
-            table.add_row(name + point, run.release, _badge(run.outcome), run.evidence or "", error, fix)
+            table.add_row(name + point, subject(run), _badge(run.outcome), run.evidence or "", error, fix)
             if part := run.real_part:
                 table.add_row("", f"↳ {part['release']}", _badge(part["outcome"]), "live")  # type: ignore[arg-type]
     console().print(table)

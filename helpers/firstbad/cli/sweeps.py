@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 import sys
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -177,8 +176,9 @@ def report(sources: tuple[Path, ...], out: Path | None) -> None:
     Nothing is executed. A damaged file, or one of a newer format, is named and left out.
     """
     from firstbad.cli.progress import console
-    from firstbad.report import folder
+    from firstbad.report import folder, merging
     from firstbad.report.folder import index_page
+    from firstbad.report.summary import fix_words, subject
 
     out = out or workbook.unused_folder(workbook.outputs(), "merged")
     if any(
@@ -187,20 +187,20 @@ def report(sources: tuple[Path, ...], out: Path | None) -> None:
         if each.suffix != ".ipynb"
     ):
         raise SetupError(f"{out} is one of the sources. Choose another --out.")
-    if zipped := [each for each in sources if each.is_file() and zipfile.is_zipfile(each)]:
-        raise SetupError(f"{zipped[0]} is a zip archive. Unpack it, and give its folder.")
     with staging() as staged:
-        merged = folder.Merged(staged)
+        merged = merging.Merged(staged)
         for source in sources:
             merged.add(source, out)
         for problem in merged.left_out:
             click.echo(f"Left out: {problem}", err=True)
         if not merged.runs:
             raise SetupError("There is no run to report on.")
-        changed = folder.changes(merged.sources)
+        changed = merging.changes(merged.sources)
         for before, after in changed:
-            now = "" if after.release == before.release else f" on {after.release}"
-            console().print(f"{after.notebook} on {before.release}: {before.outcome} → {after.outcome}{now}")
+            is_of_the_fix = before.outcome == after.outcome
+            was, now = ((fix_words(x) or "no fix") if is_of_the_fix else x.outcome for x in (before, after))
+            now += "" if subject(after) == subject(before) else f" on {subject(after)}"
+            console().print(f"{after.notebook} on {subject(before)}: {was} → {now}")
         folder.publish(merged.runs, index_page(merged.runs, changed, merged.notes()), staged, out)
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")
 
@@ -247,10 +247,9 @@ def bisect(
 
     from firstbad.cli.progress import SweepProgress
     from firstbad.records import write_json
-    from firstbad.report import folder, pictures
+    from firstbad.report import folder, summary, timeline
     from firstbad.report.folder import Preview
     from firstbad.report.pages import render
-    from firstbad.report.summary import fix_words
     from firstbad.sweep.run import sweep
 
     out = how.out or workbook.unused_folder(workbook.outputs(), "bisect")
@@ -281,11 +280,11 @@ def bisect(
         name = notebook.title if given else notebook.name
         found = {"target": name, "package": package, "releases": search.releases, **search.to_json()}
         write_json(staged / STORED, **found)
-        page = render("bisect.html", found=found, runs=ordered, timeline=pictures, fix_words=fix_words)
+        page = render("bisect.html", found=found, runs=ordered, timeline=timeline, summary=summary)
         folder.publish(ordered, page, staged, out, preview.has_earlier_report)
     click.echo(
         "\n".join(
-            ["", *pictures.sentences(found), f"Tried {len(search.tried)} of {len(search.releases)} releases."]
+            ["", *timeline.sentences(found), f"Tried {len(search.tried)} of {len(search.releases)} releases."]
         )
     )
     click.echo(f"Report: {(out / folder.INDEX).absolute()}")

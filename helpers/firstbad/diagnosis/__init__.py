@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from firstbad.report.plots import Plot
 
 STORED = "diagnosis.json"
+PACKAGES = {
+    "onnxruntime": ("onnxruntime",),
+    "tensorrt": ("tensorrt", "tensorrt-rtx"),
+    "torch-tensorrt": ("torch-tensorrt",),
+    "decode": ("transformers",),
+}
+TORCHS_STAGES = ("tracing", "decomposition", "exporter")
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +56,19 @@ class Diagnosis:
     @property
     def by_step(self) -> bool:
         return any("step" in row for row in self.rows[:1])
+
+    @property
+    def has_errors_to_plot(self) -> bool:
+        """A crash has none, unless decoding got some way or another operation is wrong as well."""
+        if self.by_step or self.outcome != "crash":
+            return bool(self.rows)
+        return any(row["outcome"] == "wrong" for row in self.rows)
+
+    @property
+    def package(self) -> str:
+        """The package whose release this speaks of: the backend's own, unless the fault came before it."""
+        own = PACKAGES.get(self.backend, ()) if self.stage not in TORCHS_STAGES else ()
+        return next((name for name in own if name in self.versions), "torch")
 
     @property
     def table(self) -> "pd.DataFrame":

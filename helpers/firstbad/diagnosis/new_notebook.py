@@ -40,7 +40,7 @@ def write_investigation(folder: Path, name: str) -> Path:
         raise SetupError(f"The diagnosis in {folder} has no repro.py to start from: {why}.")
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise SetupError(f"{name!r} cannot name a notebook. Use letters, digits, _ and -.")
-    path = (workbook.surrounding() or Path.cwd()) / "notebooks" / f"{name.removesuffix('.ipynb')}.ipynb"
+    path = workbook.from_top("notebooks") / f"{name.removesuffix('.ipynb')}.ipynb"
     if path.exists():
         raise SetupError(f"{path} exists already. Choose another name.")
     path.parent.mkdir(exist_ok=True)
@@ -80,10 +80,7 @@ def _notebook(diagnosis: Diagnosis, script: str) -> nbformat.NotebookNode:
     ops = ", ".join(f"`{re.sub(r'[^A-Za-z0-9_.]', '', op)}`" for op in culprit.ops[:6])
     symptom = "crashes on" if diagnosis.outcome == "crash" else "gives a wrong result for"
     versions = ", ".join(f"{package} {version}" for package, version in diagnosis.versions.items())
-    package = "onnxruntime" if is_onnx or culprit.stage in ("optimiser", "runtime") else "torch"
-    package = (
-        "transformers" if is_decode else next((x for x in diagnosis.versions if "tensorrt" in x), package)
-    )
+    package = "onnxruntime" if is_onnx and not known else diagnosis.package
     cells = [
         new_markdown_cell(
             f"# The {diagnosis.backend} backend {symptom} {ops}\n\n"

@@ -1,7 +1,9 @@
 """The outcome of one run: its comparison, or its failure and the lines that it names."""
 
+import linecache
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -189,12 +191,21 @@ def user_line(trace: str) -> tuple[str | None, str]:
     return f"{file}:{line}", code
 
 
+def _cell_name(file: str, line: int) -> str:
+    """By the number that Jupyter shows beside it. A fresh worker knows only its text."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if named := shell and shell.compile.format_code_name(file):
+        return f"cell {named[1]}"
+    defined = re.findall(r"^(?:class|def) \w+", "".join(linecache.getlines(file)[:line]), re.MULTILINE)
+    return f"cell with {defined[-1]}" if defined else "notebook cell"
+
+
 def shorten(source: str) -> str:
     """Relative to the installed packages, the current folder or home, so that it names no user."""
     if installed := re.search(r"/(?:site|dist)-packages/(.+)", source):
         return installed[1]
-    if cell := re.search(r"/ipykernel_\d+/\d+\.py(:\d+)$", source):
-        return f"<notebook cell>{cell[1]}"
+    if cell := re.fullmatch(r"(.*/ipykernel_\d+/\d+\.py):(\d+)", source):
+        return f"<{_cell_name(cell[1], int(cell[2]))}>:{cell[2]}"
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() raises for a user who has none
     for folder, prefix in ((Path.cwd(), ""), (home, "~/")):
         if folder != folder.parent and Path(source).is_relative_to(folder):

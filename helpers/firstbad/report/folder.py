@@ -1,27 +1,20 @@
-"""A sweep's report in its folder: its pages, the preview while it runs, and merging several."""
+"""A sweep's report in its folder: its first page, and the preview while it runs."""
 
 import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import nbformat
 from filelock import FileLock
-from markupsafe import Markup
-from nbformat import NotebookNode
 
 from firstbad.errors import SetupError
 from firstbad.records import MEANINGS, Run, json_text, read_results, write_json
 from firstbad.report import pictures, summary
-from firstbad.report.notebooks import read_notebook, run_of_plain_papermill, scrubber_for
+from firstbad.report.grid import tiles
 from firstbad.report.pages import render
-from firstbad.report.privacy import Scrubber
 from firstbad.workbook import unused_folder
 
 RESULTS, INDEX = "results.json", "index.html"
@@ -116,26 +109,9 @@ def index_page(
         **shown,
         summary=summary,
         pictures=pictures,
-        fix_words=summary.fix_words,
+        tiles=tiles,
         meanings=MEANINGS,
     )
-
-
-@cache
-def _exporter() -> Any:
-    from nbconvert import HTMLExporter
-
-    return HTMLExporter(
-        template_name="basic",
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
-        exclude_anchor_links=True,
-    )
-
-
-def notebook_page(notebook: NotebookNode, run: Run) -> str:
-    body, _ = _exporter().from_notebook_node(notebook)
-    return render("notebook.html", run=run, body=Markup(body), summary=summary)
 
 
 # The results so far, in the report's folder, while a sweep runs.
@@ -170,108 +146,9 @@ class Preview:
         pages = [self._staged / run.page for run in self._runs[self._shown :] if run.page]
         paths = [page.with_suffix(kind) for page in pages for kind in (".html", ".ipynb")]
         # It has no plots, since drawing them after each run would take a core from the runs.
-        index = render(
-            "preview.html", runs=self._runs, total=total, summary=summary, fix_words=summary.fix_words
-        )
+        index = render("preview.html", runs=self._runs, total=total, summary=summary)
         return {
             **{path.name: path.read_bytes() for path in paths},
             INDEX: index.encode(),
             RESULTS: json_text(runs=[run.to_json() for run in self._runs], finished=False).encode(),
         }
-
-
-# Runs from several folders and notebooks as one report. Nothing that is read is executed.
-
-# A page from elsewhere is shown under the policy of our own pages, whatever it says of itself.
-NO_SCRIPTS = """<!doctype html><meta charset="utf-8"><meta http-equiv="Content-Security-Policy"
-content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-"""
-
-
-@dataclass
-class Merged:
-    staged: Path
-    sources: list[list[Run]] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-
-    @property
-    def runs(self) -> list[Run]:
-        return [run for runs in self.sources for run in runs]
-
-    def add(self, source: Path, out: Path) -> None:
-        """Each report in `source` is a source of its own. The one in `out` is about to be replaced."""
-        if not source.exists():
-            raise SetupError(f"There is no {source}. Give a report's folder, or executed notebooks.")
-        files = [x for x in _files_in(source) if x == source or x.resolve() != (out / RESULTS).resolve()]
-        if not files:
-            self.left_out.append(f"{source} holds no results.json and no notebook.")
-        for place, paths in groupby(files, key=lambda x: source if x.suffix == ".ipynb" else x.parent):
-            origin = place.resolve().name
-            if any(run.origin == origin for run in self.runs):
-                origin += f" ({len(self.sources) + 1})"
-            runs: list[Run] = []
-            for number, path in enumerate(paths):
-                read = self._notebook if path.suffix == ".ipynb" else self._report
-                try:
-                    runs += read(path, f"{len(self.sources) + 1}.{number}-")
-                except SetupError as error:
-                    self.left_out.append(str(error))
-            # A run that was merged before keeps its origin.
-            for origin_of_these, these in groupby(runs, key=lambda run: run.origin or origin):
-                self.sources.append([replace(run, origin=origin_of_these) for run in these])
-
-    def _report(self, path: Path, prefix: str) -> list[Run]:
-        runs = []
-        for run in read_results(path):
-            page = path.parent / Path(run.page or "").name
-            if has_page := page.suffix == ".html" and page.is_file() and not page.is_symlink():
-                (self.staged / f"{prefix}{page.name}").write_bytes(NO_SCRIPTS.encode() + page.read_bytes())
-                if (notebook := page.with_suffix(".ipynb")).is_file() and not notebook.is_symlink():
-                    (self.staged / f"{prefix}{notebook.name}").write_bytes(notebook.read_bytes())
-            runs.append(replace(run, page=f"{prefix}{page.name}" if has_page else None))
-        return runs
-
-    def _notebook(self, path: Path, prefix: str) -> list[Run]:
-        notebook = read_notebook(path)
-        notebook = nbformat.from_dict(scrubber_for(notebook, {path.resolve().parent: "."}).json(notebook))
-        try:
-            run = replace(run_of_plain_papermill(notebook, path), page=f"{prefix}{path.stem}.html")
-            page = notebook_page(notebook, run)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise SetupError(f"{path} cannot be read as an executed notebook ({error!r}).") from error
-        (self.staged / str(run.page)).write_text(page, encoding="utf-8")
-        return [run]
-
-    def notes(self) -> list[str]:
-        return [Scrubber().text(each) for each in self.left_out]
-
-
-def _files_in(source: Path) -> Iterator[Path]:
-    if not source.is_dir():
-        yield source
-    elif (source / RESULTS).exists():
-        yield source / RESULTS
-    else:
-        for child in sorted(source.iterdir()):
-            if not child.name.startswith(".") and (
-                child.suffix == ".ipynb" or child.is_dir() and not child.is_symlink()
-            ):
-                yield from _files_in(child)
-
-
-def changes(sources: Sequence[Sequence[Run]]) -> list[tuple[Run, Run]]:
-    """Runs of one notebook and parameters, in the same environment or on the same release, that differ."""
-    pairs = []
-    latest: dict[tuple[str, ...], Run] = {}
-    for runs in sources:
-        for run in runs:
-            earlier = next((latest[key] for key in _identities(run) if key in latest), None)
-            if earlier and (earlier.outcome, earlier.fix_verified) != (run.outcome, run.fix_verified):
-                pairs.append((earlier, run))
-        latest |= {key: run for run in runs for key in _identities(run)}
-    return pairs
-
-
-def _identities(run: Run) -> list[tuple[str, ...]]:
-    same = run.notebook, repr(sorted(run.parameters.items())), run.evidence or "", run.hardware.get("gpu", "")
-    return [(*same[:2], same[3], "environment", run.environment), (*same, "release", run.release)]

@@ -10,7 +10,10 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 
 from firstbad.report.plots import Plot
-from firstbad.report.style import badge, banner, highlighted
+from firstbad.report.style import CODE_STYLE, badge, banner, highlighted, prose
+
+# Pixels to the inch of a plot. One that would be drawn smaller cannot be read, and scrolls in its box.
+USUAL_SCALE, SMALLEST_SCALE = 100, 66
 
 
 @cache
@@ -20,15 +23,20 @@ def _templates() -> Environment:
     )
     templates.filters["badge"] = lambda outcome: Markup(badge(outcome))
     templates.filters["banner"] = lambda outcome, text: Markup(banner(outcome, text))
-    templates.filters["code"] = lambda source: Markup(highlighted(source))
+    templates.filters["code"] = lambda source: Markup(highlighted(source, to_copy=True))
+    templates.filters["prose"] = lambda text: Markup(prose(text))
     templates.filters["number"] = lambda value: "" if value is None else f"{value:.2g}"
-    templates.filters["picture"] = _data_address
-    templates.globals["code_style"] = Markup(HtmlFormatter(style="friendly").get_style_defs(".highlight"))
+    templates.filters["picture"] = _picture
+    templates.globals["code_style"] = Markup(HtmlFormatter(style=CODE_STYLE).get_style_defs(".highlight"))
     return templates
 
 
-def _data_address(figure: Plot) -> str:
-    return "data:image/png;base64," + b64encode(figure.png(dpi=150)).decode()
+def _picture(figure: Plot, description: str) -> Markup:
+    inches = figure.get_figwidth()
+    look = f"width:{inches * USUAL_SCALE:.0f}px;max-width:100%;min-width:{inches * SMALLEST_SCALE:.0f}px"
+    image = '<img src="data:image/png;base64,{}" style="{}" alt="{}">'
+    box = Markup(f'<div class="plot" style="overflow-x:auto">{image}</div>')
+    return box.format(b64encode(figure.png(dpi=170)).decode(), look, description)
 
 
 def render(template: str, **values: Any) -> str:

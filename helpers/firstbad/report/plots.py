@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -13,8 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from firstbad.report.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION
+from firstbad.report.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION, around_culprits
 
+WIDTH = 5.2  # inches: a plot that is no wider can be read on a phone
+NOTEBOOK_DPI = 110
 FLOOR = 1e-9  # a log axis has no zero, so exact agreement is drawn here
 LINES = [(VERMILION, "o"), (BLUE, "s"), (GREEN, "^"), (PURPLE, "D"), (ORANGE, "v"), (SKY, "P"), (GREY, "*")]
 
@@ -22,10 +25,10 @@ LINES = [(VERMILION, "o"), (BLUE, "s"), (GREEN, "^"), (PURPLE, "D"), (ORANGE, "v
 class Plot(Figure):
     """A figure that pyplot does not track, so it shows once and is then freed."""
 
-    def __init__(self, width: float = 7.5, height: float = 3.4) -> None:
+    def __init__(self, width: float = WIDTH, height: float = 3.4) -> None:
         super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
 
-    def png(self, dpi: int = 110) -> bytes:
+    def png(self, dpi: int = NOTEBOOK_DPI) -> bytes:
         buffer = io.BytesIO()
         self.savefig(buffer, format="png", dpi=dpi)
         return buffer.getvalue()
@@ -40,9 +43,15 @@ def plain(text: Any) -> str:
 
 
 def label(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set_title(plain(title), loc="left", fontsize=11, fontweight="bold", color=INK)
+    axes.set_title(plain(textwrap.fill(title, 44)), loc="left", fontsize=11, fontweight="bold", color=INK)
     axes.set(xlabel=plain(x), ylabel=plain(y))
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def legend(axes: Axes) -> None:
+    """Under the plot, in as many columns as fit."""
+    longest = max(map(len, axes.get_legend_handles_labels()[1]))
+    axes.figure.legend(loc="outside lower center", frameon=False, ncols=max(1, 64 // (longest + 8)))
 
 
 def draw_errors(axes: Axes, curves: Mapping[str, Mapping[Any, float | None]], joined: bool = True) -> None:
@@ -74,13 +83,15 @@ def draw_errors(axes: Axes, curves: Mapping[str, Mapping[Any, float | None]], jo
     axes.set_yticks(list(marks), list(marks.values()))
     axes.minorticks_off()
     axes.set_ylim(FLOOR / 3, max([10.0**top, *(heights[kind] for kind in used)]) * 4)
-    every = math.ceil(len(ticks) / 20) or 1
-    axes.set_xticks(range(0, len(ticks), every), [plain(tick) for tick in ticks[::every]])
+    every = math.ceil(len(ticks) / 12) or 1
+    names = [plain(tick) for tick in ticks[::every]]
+    widest = max((len(line) for name in names for line in name.splitlines()), default=0)
+    slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if (widest + 1) * len(names) > 50 else {}
+    axes.set_xticks(range(0, len(ticks), every), names, **slant)
     axes.set_xlim(-0.5, max(len(ticks), 1) - 0.5)
     axes.grid(axis="y", color="#e6e8eb")
     if curves:
-        columns = 4 if max(map(len, curves)) < 12 else 3
-        axes.legend(frameon=False, fontsize=9, loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=columns)
+        legend(axes)
 
 
 def plot_errors(curves: Mapping[str, Mapping[Any, float | None]], title: str, x: str) -> Plot:
@@ -101,7 +112,7 @@ def plot_heat_maps(
 ) -> Plot:
     """One titled map of errors for each frame, on one scale. A missing value was never computed."""
     rows = max(len(frame) for frame in frames.values())
-    figure = Plot(8.5, max(min(1.5 + 0.36 * rows, 9), 3.4))
+    figure = Plot(8.5 if len(frames) > 1 else WIDTH, max(min(1.5 + 0.36 * rows, 9), 3.4))
     panels: Sequence[Axes] = list(figure.subplots(1, len(frames), sharey=True, squeeze=False)[0])
     colours = colormaps["cividis"].with_extremes(bad="#EEF0F2")
     for axes, (title, frame) in zip(panels, frames.items(), strict=True):
@@ -109,7 +120,7 @@ def plot_heat_maps(
         image = axes.imshow(values, cmap=colours, norm=LogNorm(*limits), aspect="auto")
         for row, column in np.argwhere(np.isnan(values)).tolist():
             axes.text(column, row, "×", ha="center", va="center", color=GREY)
-        every = math.ceil(frame.shape[1] / 16)
+        every = math.ceil(frame.shape[1] / 10)
         axes.set_xticks(range(0, frame.shape[1], every), [plain(name) for name in frame.columns[::every]])
         axes.set_yticks(range(len(frame)), [plain(name) for name in frame.index])
         unreached = "  (× not reached)" if np.isnan(values).any() else ""
@@ -132,38 +143,33 @@ def plot_series(
         axes.plot(values, "o", color=INK, markersize=4, label=plain(name))
     label(axes, title, x, y)
     if len(axes.lines) > 1:
-        figure.legend(loc="outside lower center", frameon=False, fontsize=9, ncols=4)
+        legend(axes)
     return figure
 
 
 # Where a diagnosis found the error: by operation, or by decoding step and layer.
 
-MOST_ROWS = 36
+MOST_ROWS = 24
 LOW, HIGH = 1e-3, 1e7
 
 
-def around_culprits(table: pd.DataFrame, most: int = MOST_ROWS) -> pd.DataFrame:
-    """The rows nearest the first culprit."""
-    guilty = np.flatnonzero(table["outcome"].isin(["wrong", "crash"]))
-    start = int(np.clip((guilty[0] if len(guilty) else 0) - most // 3, 0, max(len(table) - most, 0)))
-    return table.iloc[start : start + most]
+def _row_name(module: Any, operation: str) -> str:
+    """The end of a module's name tells most, and the start of a list of operations."""
+    module = module if isinstance(module, str) else ""
+    first = module if len(module) <= 26 else f"…{module[-25:]}"
+    second = operation if len(operation) <= 26 else f"{operation[:25]}…"
+    return plain(f"{first}\n{second}".strip())
 
 
 def plot_operations(table: pd.DataFrame) -> Plot:
-    rows = around_culprits(table)
-    figure = Plot(9, 1.7 + 0.27 * len(rows))
+    rows = around_culprits(table, MOST_ROWS)
+    figure = Plot(height=1.7 + 0.38 * len(rows))
     axes, places = figure.subplots(), np.arange(len(rows))
     for column, colour, shift in (("made", VERMILION, -0.19), ("inherited", SKY, 0.19)):
         heights = rows[column].clip(LOW * 1.3, HIGH) - LOW
         axes.barh(places + shift, heights.fillna(0), 0.38, left=LOW, color=colour, label=f"error {column}")
-    axes.axvline(1, color=INK, linestyle="--", linewidth=1, label="the most that rounding explains")
-    names = [
-        f"{module if isinstance(module, str) else ''}  {op}".strip()
-        for module, op in zip(rows["module"], rows["operation"], strict=True)
-    ]
-    axes.set_yticks(
-        places, [plain(name if len(name) <= 56 else f"…{name[-55:]}") for name in names], fontsize=9
-    )
+    axes.axvline(1, color=INK, linestyle="--", linewidth=1, label="rounding's limit")
+    axes.set_yticks(places, list(map(_row_name, rows["module"], rows["operation"])), fontsize=9.5)
     for place, tick, outcome in zip(places, axes.get_yticklabels(), rows["outcome"], strict=True):
         if outcome in ("wrong", "crash"):
             tick.set_fontweight("bold")
@@ -171,16 +177,12 @@ def plot_operations(table: pd.DataFrame) -> Plot:
         if outcome == "crash":
             axes.text(3, int(place), "crashes", va="center", fontsize=9, fontweight="bold")
     axes.set(xscale="log", xlim=(LOW, HIGH), ylim=(max(len(rows), 1) - 0.5, -0.5))
-    axes.set_xticks([1e-2, 1, 1e2, 1e4, 1e6], ["0.01", "1", "100", "10,000", "1,000,000"])
+    axes.set_xticks([1e-2, 1, 1e2, 1e4, 1e6], ["0.01", "1", "100", "1e4", "1e6"])
     axes.minorticks_off()
     part = f" ({len(rows)} of {len(table)} rows)" if len(rows) < len(table) else ""
-    label(
-        axes,
-        f"Where the error is made{part}",
-        "error, in multiples of what rounding explains",
-        "in order of execution" * (len(rows) > 5),
-    )
-    figure.legend(loc="outside lower right", frameon=False, fontsize=9, ncols=3)
+    label(axes, "", "× what rounding explains", "in order of execution" * (len(rows) > 5))
+    figure.suptitle(f"Where the error is made{part}", fontsize=11, fontweight="bold", color=INK)
+    legend(axes)
     return figure
 
 
@@ -188,5 +190,5 @@ def plot_steps(table: pd.DataFrame) -> Plot:
     errors = table.pivot_table("excess", "layer", "step", aggfunc="max", sort=False)
     errors = errors.reindex(columns=range(table["step"].max() + 1))
     scale = "× what rounding explains"
-    title = "The error against a pass with no cache"
+    title = "The error of cached decoding"
     return plot_heat_maps({title: errors}, "decoding step (0 is the prompt)", "layer", (1e-2, 1e4), scale)

@@ -9,11 +9,12 @@ from packaging.version import InvalidVersion, Version
 
 from firstbad import workbook
 from firstbad.errors import SetupError
-from firstbad.records import Run, read_results
+from firstbad.records import BUG_SHOWED, Run, read_results
 from firstbad.report.notebooks import read_notebook, run_of_plain_papermill
 from firstbad.report.style import Table
 
 MOST_NAMED = 8
+SAMPLE = "sample"  # the folder in outputs/ that comes with firstbad
 PHRASES = {
     "wrong": "silently wrong",
     "crash": "crashes",
@@ -27,20 +28,33 @@ PHRASES = {
 def load_runs(*sources: str | Path) -> list[Run]:
     """Runs from report folders, results.json files and executed notebooks. By default, the newest report."""
     runs = []
-    for source in map(Path, sources or [_newest_results()]):
+    for source in map(Path, sources or [newest_report()]):
         if source.suffix == ".ipynb":
             runs.append(run_of_plain_papermill(read_notebook(source), source))
         else:
-            runs += read_results(source / "results.json" if source.is_dir() else source)
+            runs += read_report(source)
     return runs
 
 
-def _newest_results() -> Path:
+def read_report(source: Path) -> list[Run]:
+    if source.is_file() and source.suffix != ".json":
+        raise SetupError(f"{source} is not a report. Unpack it if it is an archive, and give the folder.")
+    return read_results(source / "results.json" if source.is_dir() else source)
+
+
+def newest_report(or_sample: bool = False) -> Path:
+    """The folder of the user's own newest report."""
     folders = {workbook.outputs(), workbook.root() / "outputs"}
     found = [path for folder in folders for path in folder.glob("*/results.json")]
-    if not found:
-        raise SetupError("There is no report in outputs/ yet. Run `make report`, or name a report's folder.")
-    return max(found, key=lambda path: path.stat().st_mtime)
+    own = [path for path in found if path.parent.name != SAMPLE]
+    if not (own or (found and or_sample)):
+        raise SetupError("There is no report in outputs/ yet. Run `firstbad run`, or name a report's folder.")
+    return max(own or found, key=lambda path: path.stat().st_mtime).parent
+
+
+def subject(run: Run) -> str:
+    """What a run speaks of: a release or, where every package that ran is innocent, its stand-in alone."""
+    return run.release if run.package or not run.stands_in_for else f"a stand-in for {run.stands_in_for}"
 
 
 def _release_order(run: Run) -> tuple[bool, str, Version]:
@@ -72,7 +86,11 @@ def runs_table(runs: Iterable[Run]) -> pd.DataFrame:
     ordered = [run for group in by_notebook(runs).values() for run in group]
     names = list(dict.fromkeys(name for run in ordered for name in run.parameters if name not in columns))
     rows = [
-        [*(getattr(run, column) for column in columns), *map(run.parameters.get, names)] for run in ordered
+        [
+            *(subject(run) if x == "release" else getattr(run, x) for x in columns),
+            *map(run.parameters.get, names),
+        ]
+        for run in ordered
     ]
     return Table(rows, columns=[*columns, *names])
 
@@ -82,17 +100,23 @@ def finding(runs: Sequence[Run]) -> str:
     by_basis: dict[str, list[Run]] = {}
     for run in runs:
         recorded = run.hardware and f"recorded on {run.hardware.get('gpu')}: "
-        basis = recorded or (run.stands_in_for and f"with a stand-in for {run.stands_in_for}: ")
+        basis = recorded or (
+            run.stands_in_for and run.package and f"with a stand-in for {run.stands_in_for}: "
+        )
         by_basis.setdefault(str(basis), []).append(run)
     sentences = [
-        basis + _stretches((run.outcome, run.release) for run in group) for basis, group in by_basis.items()
+        basis + _stretches((run.outcome, subject(run)) for run in group) for basis, group in by_basis.items()
     ]
     if parts := [(run.real_part["outcome"], run.real_part["release"]) for run in runs if run.real_part]:
         sentences.append(f"the real part: {_stretches(parts)}")
-    showed = [run for run in runs if run.fix_verified is not None]
-    if showed:
-        verified = sum(bool(run.fix_verified) for run in showed)
-        sentences.append(f"the fix is verified in {verified} of the {len(showed)} runs that showed the bug")
+    tried = [run for run in runs if run.fix_verified is not None]
+    for part in dict.fromkeys(run.stands_in_for for run in tried):
+        these = [run for run in runs if run.outcome in BUG_SHOWED and run.stands_in_for == part]
+        share = f"in {sum(bool(run.fix_verified) for run in these)} of {len(these)}"
+        if part:
+            sentences.append(f"the fix is verified on the stand-in, {share} runs, and is unproven on {part}")
+        else:
+            sentences.append(f"the fix is verified {share} runs that showed the bug")
     return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences)
 
 
@@ -115,4 +139,4 @@ def _stretches(results: Iterable[tuple[str, str]]) -> str:
 
 
 def fix_words(run: Run) -> str:
-    return {True: "fix verified", False: "fix FAILED", None: ""}[run.fix_verified]
+    return {True: "fix verified", False: "fix NOT verified", None: ""}[run.fix_verified]

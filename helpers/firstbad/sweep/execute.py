@@ -21,7 +21,7 @@ from nbformat import NotebookNode
 from firstbad import workbook
 from firstbad.errors import SetupError
 from firstbad.judge.leaves import leaves
-from firstbad.report.folder import notebook_page
+from firstbad.report.notebook_page import notebook_page, pictures_in
 from firstbad.report.notebooks import read_notebook, run_of, scrubber_for
 from firstbad.sweep import papermill_process
 from firstbad.sweep.environments import cache_folder
@@ -67,8 +67,10 @@ def execute(job: Job, interpreter: Interpreter, stop: Stop) -> Result:
     notebook.metadata.setdefault("papermill", {}).update(paths)
     run = job.stamp(run_of(notebook, source, stopped), scrubber)
     run = replace(run, seconds=round(time.monotonic() - started, 1), page=f"{job.stem}.html")
+    beside = [source.parent, *([workbook.root()] if source.is_relative_to(workbook.root()) else [])]
     with RENDERING:
-        return Result(run, nbformat.writes(notebook), notebook_page(notebook, run), read)
+        read |= {str(path): stamp_of(str(path)) for path in pictures_in(notebook, beside)}
+        return Result(run, nbformat.writes(notebook), notebook_page(notebook, run, beside), read)
 
 
 def _files_read(job: Job, interpreter: Interpreter, scratch: Path) -> dict[str, str]:

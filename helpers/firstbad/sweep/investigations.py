@@ -165,7 +165,10 @@ def as_notebook(target: str, package: str, options: dict[str, Any]) -> tuple[Inv
         new_code_cell(SCRIPT if is_script else MODEL, id="verdict"),
     ]
     # Never written. Its name keeps the runs of different targets apart in a merged report.
-    content = file.read_bytes() if is_script else [target, sorted(options.items())]
+    content: list[Any] = [
+        file.read_bytes() if file.suffix == ".py" else file.is_file() and file.stat().st_size
+    ]
+    content += [] if is_script else [target, *sorted(options.items())]
     path = Path.cwd() / f"{'repro' if is_script else 'model'}-{digest(content)[:6]}.ipynb"
     notebook = Investigation(path, file.name, {}, False, nbformat.writes(new_notebook(cells=cells)))
     return notebook, {"target": target, "package": package, "options": options}
