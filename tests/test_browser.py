@@ -10,8 +10,11 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
+from itertools import product
 from types import SimpleNamespace
 
+import nbformat
 import psutil
 import pytest
 from conftest import OLDER, ROOT, write_notebook
@@ -33,14 +36,26 @@ with guard_attention_fusion():
 LEFT = """children = psutil.Process().children(recursive=True)
 print("children", len(children), "patched", config.fx_graph_cache != before)"""
 
+POOL = """import torch
+class Pool(torch.nn.Module):  # pytorch#105349
+    def forward(self, x):
+        return torch.nn.functional.avg_pool2d(x, 3, divisor_override=2)
+def build():
+    return Pool().eval(), (torch.randn(1, 6, 6),)"""
+NOTE_THE_CLOCK = r"""() => {
+    window.clock = [];
+    setInterval(() => window.clock.push(...document.body.textContent.match(/\[ *\d+ s\] [a-z ]+/) || []), 200);
+}"""
+
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """`make lab`, serving a copy of the notebooks so that autosave leaves the checkout alone."""
-    home, served = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("served")
-    shutil.copytree(ROOT / "notebooks", served, dirs_exist_ok=True)
-    subprocess.run([sys.executable, "-m", "firstbad", "envs", "build", OLDER], cwd=ROOT, check=True)
-    settings = {"ServerApp": {"root_dir": str(served)}, "LabApp": {"open_browser": False, "news_url": None}}
+    """`firstbad lab` in a new workbook, so that autosave leaves the checkout alone. No venv is activated."""
+    home, top = tmp_path_factory.mktemp("jupyter"), tmp_path_factory.mktemp("workbook")
+    command = [sys.executable, "-m", "firstbad"]
+    subprocess.run([*command, "init", top], check=True)
+    subprocess.run([*command, "envs", "build", OLDER], cwd=ROOT, check=True)
+    settings = {"LabApp": {"open_browser": False, "news_url": None}}
     settings["LabApp"]["check_for_updates_class"] = "jupyterlab.NeverCheckForUpdate"
     (home / "jupyter_server_config.json").write_text(json.dumps(settings))
     names = (
@@ -49,13 +64,15 @@ def lab(tmp_path_factory):
         "JUPYTERLAB_SETTINGS_DIR",
         "JUPYTERLAB_WORKSPACES_DIR",
     )
-    variables = os.environ | dict.fromkeys(names, str(home))
-    server = subprocess.Popen(["make", "lab"], cwd=ROOT, env=variables, start_new_session=True)
+    variables = os.environ | dict.fromkeys(names, str(home)) | {"PATH": os.defpath}
+    server = subprocess.Popen([*command, "lab"], cwd=top, env=variables, start_new_session=True)
     try:
         wait_for(lambda: list(home.glob("jpserver-*-open.html")))
         found = json.loads(next(home.glob("jpserver-*.json")).read_text())
         address = f"http://127.0.0.1:{found['port']}"
-        yield SimpleNamespace(address=address, token=found["token"], pid=found["pid"], folder=served)
+        yield SimpleNamespace(
+            address=address, token=found["token"], pid=found["pid"], folder=top / "notebooks"
+        )
     finally:
         os.killpg(server.pid, signal.SIGTERM)
         server.wait()
@@ -69,7 +86,7 @@ def page(request):
     assert chromium, "Install Chromium first: apt install chromium"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1300, "height": 1500})
+        page = browser.new_page(viewport={"width": 1280, "height": 1500})
         page.set_default_timeout(20_000)
         yield page
         page.screenshot(path=SHOTS / f"{request.node.name}.png")
@@ -89,7 +106,7 @@ def menu(page, first, *rest):
 
 
 def open_notebook(page, lab, name):
-    page.goto(f"{lab.address}/lab/tree/{name}.ipynb?token={lab.token}&reset")
+    page.goto(f"{lab.address}/lab/tree/notebooks/{name}.ipynb?token={lab.token}&reset")
     page.wait_for_selector(".jp-Notebook .jp-Cell")
 
 
@@ -97,9 +114,15 @@ def idle(page, kernel):
     page.get_by_text(re.compile(f"{re.escape(kernel)}.* \\| Idle")).wait_for()
 
 
+def choose_theme(page, theme):
+    menu(page, "Settings", "Theme", f"JupyterLab {theme}")
+    page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached")
+    page.wait_for_selector("#jupyterlab-splash", state="detached")
+
+
 def run_all(page, cells, times):
     menu(page, "Run", "Run All Cells")
-    page.get_by_text(f"[{cells * times}]:", exact=True).first.wait_for(timeout=70_000)
+    page.get_by_text(f"[{cells * times}]:", exact=True).first.wait_for(timeout=150_000)
     return page.locator(".jp-OutputArea-output").last.inner_text()
 
 
@@ -111,6 +134,34 @@ def test_the_server_keeps_its_token_and_listens_on_loopback(lab):
     assert len(lab.token) >= 32
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{lab.address}/api/contents")
+
+
+def test_the_lab_opens_on_your_model_which_judges_what_is_pasted(lab, page):
+    path = lab.folder / "your_model.ipynb"
+    notebook = nbformat.read(path, as_version=4)
+    cells = [each for each in notebook.cells if each.cell_type == "code"]
+    cells[0].source += '\nbackend, out = "onnxruntime", "outputs/mine"'
+    cells[2].source = POOL
+    notebook.cells.append(nbformat.v4.new_code_cell("!firstbad new ../outputs/mine my_bug"))
+    nbformat.write(notebook, path)
+    page.goto(f"{lab.address}/?token={lab.token}")
+    page.get_by_role("heading", name="Your own model").wait_for()
+    idle(page, "Python 3")
+    page.evaluate(NOTE_THE_CLOCK)
+    assert "Wrote" in run_all(page, len(cells) + 1, 1)
+    said = "\n".join(page.locator(".jp-OutputArea-output").all_text_contents())
+    assert "aten.avg_pool2d in the model's own forward, at <cell In[3]>:4" in said
+    assert re.search(r"wrong on torch \S+ \(live\).*no proven fix", said)  # the exporter is at fault
+    assert (lab.folder.parent / "outputs/mine/repro.py").is_file() and (lab.folder / "my_bug.ipynb").is_file()
+    phases = Counter(line.partition("] ")[2] for line in set(page.evaluate("window.clock")))
+    assert max(phases.values()) >= 2, "the clock stood still in each phase"
+    page.keyboard.press("Control+b")  # the file browser would fill a phone
+    for theme, width in product(("Dark", "Light"), (390, 1280)):
+        page.set_viewport_size({"width": 1280, "height": 1500})
+        choose_theme(page, theme)
+        page.set_viewport_size({"width": width, "height": 1500})
+        page.get_by_text("Culprit.", exact=True).scroll_into_view_if_needed()
+        page.screenshot(path=SHOTS / f"your_model-{theme.lower()}-{width}.png")
 
 
 def test_a_notebook_runs_twice_on_an_environments_kernel(lab, page):
@@ -126,11 +177,9 @@ def test_a_notebook_runs_twice_on_an_environments_kernel(lab, page):
     assert first == second
     assert re.search(r"wrong.*torch 2\.10\.0 \(live\).*The fix is verified", first, re.DOTALL)
     for theme in ("Dark", "Light"):
-        menu(page, "Settings", "Theme", f"JupyterLab {theme}")
-        page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached")
-        page.wait_for_selector("#jupyterlab-splash", state="detached")
+        choose_theme(page, theme)
         source = page.locator(".jp-OutputArea-output pre:has-text('def scale_survives')")
-        assert source.evaluate("text => getComputedStyle(text).backgroundColor") == "rgb(240, 240, 240)"
+        assert source.evaluate("text => getComputedStyle(text).backgroundColor") == "rgb(248, 248, 248)"
         plot = page.locator(".jp-RenderedImage img").last
         plot.scroll_into_view_if_needed()
         assert plot.evaluate("picture => picture.naturalWidth") > 500

@@ -174,7 +174,7 @@ def test_the_grid_links_its_runs_and_blames_no_innocent_release():
     assert [(tile["href"], tile.text.strip()) for tile in page.select("table.grid td a")] == [
         ("a%20b.html", "torch 2.10.0 wrong live"),
         ("c.html", "torch 2.13.0 clean live"),
-        ("#bug-2", "a stand-in for the engine wrong fix verified on the stand-in only"),
+        ("#bug-2", "a stand-in for the engine wrong stand-in, and fix verified on it only"),
     ]
     finding = page.select("li")[1].text
     assert "is unproven on the engine" in finding and "torch" not in finding

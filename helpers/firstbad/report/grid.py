@@ -53,7 +53,7 @@ class Tile:
         if False in proofs:
             return ", ".join([*evidence, "fix NOT verified"])
         return (
-            "fix verified on the stand-in only"
+            "stand-in, and fix verified on it only"
             if "stand-in" in evidence
             else ", ".join([*evidence, "fix verified"])
         )

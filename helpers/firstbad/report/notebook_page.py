@@ -23,6 +23,7 @@ from firstbad.records import Run
 from firstbad.report import summary
 from firstbad.report.pages import SMALLEST_SCALE, render
 from firstbad.report.plots import NOTEBOOK_DPI
+from firstbad.report.style import unbroken_numbers
 
 LARGEST_PICTURE = 20 << 20  # bytes
 LAYOUT = re.compile(r"\\(begin|end)\{(align|aligned|equation|gather|split)\*?\}|\\displaystyle|\\nonumber|&")
@@ -97,6 +98,9 @@ def _markdown(context: Any, source: str) -> str:
     from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
     class Renderer(IPythonRenderer):
+        def text(self, text: str) -> str:
+            return unbroken_numbers(super().text(text))
+
         def inline_math(self, body: str) -> str:
             return _formula(body)
 

@@ -56,7 +56,8 @@ def _draw_releases(axes: Axes, runs: Sequence[Run]) -> None:
     package = " or ".join(dict.fromkeys(run.package for run in worst.values() if run.package))
     title = f"The {'worst ' if len(worst) < len(judged(runs)) else ''}error"
     if package:
-        label(axes, f"{title} on each release", f"{package} release", "largest error")
+        basis = ", with a stand-in" if any(run.stands_in_for for run in worst.values()) else ""
+        label(axes, f"{title} on each release{basis}", f"{package} release", "largest error")
     else:
         label(axes, title, "", "largest error")
 

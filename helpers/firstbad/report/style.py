@@ -36,9 +36,13 @@ def badge(outcome: Outcome) -> str:
     return f'<span style="{look};padding:.1em .55em;border-radius:.3em;font-weight:600">{outcome}</span>'
 
 
+def unbroken_numbers(html: str) -> str:
+    """For HTML with no tags. A browser would break 1.2e-07 at its hyphen."""
+    return re.sub(r"\b\d[\d.]*e[-+]\d+", r'<span style="white-space:nowrap">\g<0></span>', html)
+
+
 def prose(text: str) -> str:
-    """Text as HTML. A browser would break 1.2e-07 at its hyphen."""
-    return re.sub(r"\b\d[\d.]*e[-+]\d+", r'<span style="white-space:nowrap">\g<0></span>', escape(text))
+    return unbroken_numbers(escape(text))
 
 
 def banner(outcome: Outcome, text: str) -> str:

@@ -112,11 +112,11 @@ def finding(runs: Sequence[Run]) -> str:
     tried = [run for run in runs if run.fix_verified is not None]
     for part in dict.fromkeys(run.stands_in_for for run in tried):
         these = [run for run in runs if run.outcome in BUG_SHOWED and run.stands_in_for == part]
-        share = f"in {sum(bool(run.fix_verified) for run in these)} of {len(these)}"
+        share = f"in {sum(bool(run.fix_verified) for run in these)} of {len(these)} run{'s' if len(these) > 1 else ''}"
         if part:
-            sentences.append(f"the fix is verified on the stand-in, {share} runs, and is unproven on {part}")
+            sentences.append(f"the fix is verified on the stand-in, {share}, and is unproven on {part}")
         else:
-            sentences.append(f"the fix is verified {share} runs that showed the bug")
+            sentences.append(f"the fix is verified {share} that showed the bug")
     return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences)
 
 
