@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import runpy
 import sys
 
 import numpy as np
@@ -116,3 +117,55 @@ def test_inputs_that_do_not_fit(files, tmp_path, arrays, said):
 def test_a_damaged_file(tmp_path):
     (tmp_path / "model.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     assert "cannot be read as an ONNX model" in diagnose(tmp_path / "model.onnx").summary
+
+
+class Branches(torch.nn.Module):
+    def __init__(self, k_factor=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v = (torch.nn.Linear(8, 8) for _ in range(3))
+        self.k.weight.data *= k_factor
+
+    def forward(self, x, shift):
+        return {"mixed": (self.q(x) @ self.k(x + shift).mT).softmax(-1) @ self.v(x), "extra": x * 2}
+
+
+def test_like_branches_are_paired_whatever_their_order(tmp_path):
+    args = (*inputs(), torch.ones(8))
+    model = onnx.load(export(tmp_path / "changed.onnx", Branches(1.1).eval(), args))
+    nodes = list(model.graph.node)[::-1]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    onnx.save(model, tmp_path / "changed.onnx")
+    reference = export(tmp_path / "reference.onnx", Branches().eval(), args)
+    assert blamed(diagnose(tmp_path / "changed.onnx", reference=reference, locate_only=True)) == [
+        ("k", ["MatMul"])
+    ]
+
+
+@pytest.mark.parametrize(("k_factor", "culprits"), [(1.0, []), (1.1, [("k", ["MatMul"])])])
+def test_a_colleagues_export_against_the_torch_model(tmp_path, k_factor, culprits):
+    args, path = (*inputs(), torch.ones(8)), tmp_path / "theirs.onnx"
+    torch.onnx.export(Branches(k_factor).eval(), args, path, dynamo=True, input_names=["x", "shift"])
+    model = onnx.load(path)
+    del model.graph.output[1:]
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    onnx.save(model, path)
+    found = diagnose(path, {"shift": args[1], "x": args[0]}, reference=Branches().eval(), locate_only=True)
+    assert (found.outcome, blamed(found)) == ("wrong" if culprits else "clean", culprits), found
+    assert "returns no such output: output['extra']" in repr(found)
+
+
+def test_an_exporters_fault_shows_against_the_torch_model(firstbad, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import torch\n"
+        "def build():\n"  # pytorch#105349: the exporter drops the divisor
+        "    pool = torch.nn.AvgPool2d(2, divisor_override=3)\n"
+        "    return torch.nn.Sequential(torch.nn.Tanh(), pool).eval(), (torch.randn(1, 2, 4, 4),)\n"
+    )
+    model, args = runpy.run_path(str(tmp_path / "model.py"))["build"]()
+    export(tmp_path / "model.onnx", model, args)
+    done = firstbad("diagnose", "model.onnx", "--reference", "model.py", "--locate-only", "--out", "out")
+    found = json.loads((tmp_path / "out/diagnosis.json").read_text())
+    assert (done.returncode, [each["module"] for each in found["culprits"]]) == (1, ["1"])

@@ -30,7 +30,7 @@ def diagnose(
     *,
     backend: str | Callable[..., Any] | Backend | None = None,
     dtype: Any = None,
-    reference: str | Path | None = None,
+    reference: Any = None,
     inputs: str | Path | None = None,
     steps: int | None = None,
     cache: str | None = None,

@@ -88,6 +88,7 @@ class Culprit:
     minimal: bool = True  # False when this is only the smallest region that is proven
     step: int | None = None  # of decoding; 0 is the prompt
     in_backward: bool = False  # the forward pass of these operations is right, and their backward is not
+    cost: float | None = None  # of a lossy layer: the relative error at the outputs when it alone is lossy
 
 
 @dataclass(frozen=True)

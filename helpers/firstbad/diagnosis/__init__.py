@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from firstbad.errors import SetupError
-from firstbad.records import BUG_SHOWED, Culprit, Evidence, Outcome, Repro, Workaround, check_format, convert
+from firstbad.records import (
+    BUG_SHOWED,
+    MENDED,
+    Culprit,
+    Evidence,
+    Outcome,
+    Repro,
+    Workaround,
+    check_format,
+    convert,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +53,8 @@ class Diagnosis:
     seconds: float = 0.0
     versions: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    is_a_loss: bool = False  # the error is what a narrow type explains, so there is no bug to report
+    mended: dict[str, bytes] = field(default_factory=dict)  # mended.onnx and any file beside it, by name
     private: frozenset[str] = frozenset()  # words of the user's data, which `save` takes out of messages
 
     @property
@@ -56,6 +68,10 @@ class Diagnosis:
     @property
     def by_step(self) -> bool:
         return any("step" in row for row in self.rows[:1])
+
+    @property
+    def by_cost(self) -> bool:
+        return any("cost" in row for row in self.rows[:1])
 
     @property
     def has_errors_to_plot(self) -> bool:
@@ -75,9 +91,12 @@ class Diagnosis:
         """The error that each operation made and inherited, in multiples of what rounding explains.
 
         For decoding: the error of each layer at each step, as it is and in those multiples.
+        For an int8 or float16 file: its layers, by what each costs at the outputs.
         """
         from firstbad.report.style import Table
 
+        if self.by_cost:
+            return Table(self.rows).astype({"cost": float, "own error": float})
         if self.by_step:
             return Table(self.rows).astype({"error": float, "excess": float})
         columns = ["module", "operation", "source", "made", "inherited", "outcome"]
@@ -85,13 +104,17 @@ class Diagnosis:
 
     def plot(self) -> "Plot":
         from firstbad.report.plots import plot_operations, plot_steps
+        from firstbad.report.ranking import plot_costs
 
+        if self.by_cost:
+            return plot_costs(self.table, self.settings.get("budget"))
         return (plot_steps if self.by_step else plot_operations)(self.table)
 
     def save(self, folder: str | Path) -> Path:
         """Write index.html, diagnosis.json and, for a bug, repro.py and issue.md. Returns the page's path.
 
-        They hold none of the user's data. Files that the user has edited are kept in a folder inside.
+        They hold none of the user's data, but for a lossy file's mended.onnx, which has its weights.
+        Files that the user has edited are kept in a folder inside.
         """
         from firstbad.diagnosis.files import save
 
@@ -108,8 +131,8 @@ class Diagnosis:
         return render("diagnosis.html", self)
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, repro=None, private=frozenset()))
-        del data["private"]
+        data = asdict(replace(self, repro=None, private=frozenset(), mended={}))
+        del data["private"], data["mended"]
         repro = self.repro and {
             "confirmed": self.repro.confirmed,
             "output": self.repro.output,
@@ -126,6 +149,7 @@ class Diagnosis:
                 values = path.with_name(repro["values_file"]) if repro["values_file"] else None
                 repro["script"] = path.with_name("repro.py").read_text(encoding="utf-8-sig")
                 repro["values"] = values.read_bytes() if values and values.is_file() else b""
-            return convert(data, cls)
+            files = [path.with_name(x) for x in data.get("files", ()) if Path(x).stem == Path(MENDED).stem]
+            return replace(convert(data, cls), mended={x.name: x.read_bytes() for x in files if x.is_file()})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SetupError(f"{folder} holds no diagnosis that can be read ({error}).") from error

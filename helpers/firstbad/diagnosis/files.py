@@ -19,21 +19,20 @@ import numpy as np
 from firstbad.diagnosis import STORED, Diagnosis, words
 from firstbad.errors import SetupError
 from firstbad.judge.leaves import as_array, children, dtype_name, is_array
-from firstbad.records import BUG_SHOWED, check_format, json_text
+from firstbad.records import BUG_SHOWED, MENDED, check_format, json_text
 from firstbad.report.privacy import Scrubber
 from firstbad.search.stand_ins import is_plain, literals_in, names_in
 from firstbad.workbook import unused_folder
 
 INDEX, REPRO, ISSUE = "index.html", "repro.py", "issue.md"
-USUAL = (INDEX, REPRO, ISSUE, STORED, "values.pt", "values.npz")
+USUAL = (INDEX, REPRO, ISSUE, STORED, MENDED, "values.pt", "values.npz")
 VERDICTS = (*BUG_SHOWED, "clean")
 
 
 def render(template: str, diagnosis: Diagnosis) -> str:
     from firstbad.report import pages
-    from firstbad.report.plots import around_culprits
 
-    return pages.render(template, d=diagnosis, words=words, around_culprits=around_culprits)
+    return pages.render(template, d=diagnosis, words=words)
 
 
 def own_files(folder: Path) -> list[str]:
@@ -62,7 +61,9 @@ def save(diagnosis: Diagnosis, folder: Path) -> Path:
         return save(diagnosis, unused_folder(folder, diagnosis.outcome))  # a typo must not cost a repro
     files = _contents(shareable(diagnosis))
     folder.mkdir(parents=True, exist_ok=True)
-    if _was_edited(folder, ours, earlier):
+    # A mended file may be in use, and may be the very model that was just judged.
+    loses_a_model = MENDED in ours and (folder / MENDED).read_bytes() != files.get(MENDED)
+    if loses_a_model or _was_edited(folder, ours, earlier):
         (kept := unused_folder(folder, "earlier")).mkdir()
         for name in ours:
             shutil.copy2(folder / name, kept / name)
@@ -77,7 +78,8 @@ def save(diagnosis: Diagnosis, folder: Path) -> Path:
 
 def _contents(shared: Diagnosis) -> dict[str, bytes]:
     files = {INDEX: render("diagnosis_page.html", shared).encode()}
-    if shared.outcome in BUG_SHOWED:
+    files |= shared.mended
+    if shared.outcome in BUG_SHOWED and not shared.is_a_loss:
         files[ISSUE] = words.issue(shared).encode()
     if repro := shared.repro:
         files[REPRO] = repro.script.encode()

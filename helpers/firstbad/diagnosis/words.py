@@ -10,7 +10,7 @@ from firstbad.records import Culprit, Workaround
 if TYPE_CHECKING:
     from firstbad.diagnosis import Diagnosis
 
-MOST_LISTED = 8
+MOST_LISTED, MOST_COSTS = 8, 3
 
 
 def place(culprit: Culprit) -> str:
@@ -24,6 +24,8 @@ def sentence(culprit: Culprit) -> str:
     stage = f" The fault enters at this stage: {culprit.stage}." if culprit.stage else ""
     if culprit.in_backward:
         stage = f" The fault is in the backward pass of this code, and not in its forward.{stage}"
+    if culprit.cost is not None:
+        return f"{ops} in {where}. {culprit.detail}."
     if culprit.step is not None:
         among = f" It is {'in' if culprit.minimal else 'among'} {ops}." * bool(ops)
         return (
@@ -65,6 +67,9 @@ def in_text(diagnosis: "Diagnosis") -> str:
         parts.append(f"Culprit: {sentence(culprit)}" + f"\n    {culprit.code}" * bool(culprit.code))
     if (more := len(diagnosis.culprits) - MOST_LISTED) > 0:
         parts.append(f"And {more} more, in diagnosis.json.")
+    if diagnosis.by_cost and not diagnosis.culprits:
+        costs = (f"{x['module'] or x['node']} ({float(x['cost']):.2g})" for x in diagnosis.rows[:MOST_COSTS])
+        parts.append(f"The layers that cost most at the outputs: {', '.join(costs)}.")
     if workaround := diagnosis.workaround:
         parts.append(f"Workaround: {workaround.summary} {proof(workaround)}")
         parts.append(textwrap.indent(workaround.text, "    "))

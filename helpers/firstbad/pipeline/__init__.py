@@ -27,6 +27,10 @@ NO_BUDGET = (
     "--budget is for an .onnx file in a narrower type than its --reference, such as int8 or float16. "
     "Name the original, or leave out the budget."
 )
+NO_EXPORT = (
+    "A fresh export of the reference fails or is wrong, so its layers cannot be paired with the file's."
+)
+SAME_EXPORT = "A fresh export gives the same wrong result, so the fault was sought in that."
 IN_PLACE = (
     "The builds ran in one process, with no time limit and no guard against a crash, "
     "since the model cannot be sent to a fresh one ({})."
@@ -60,6 +64,9 @@ def work_out(request: Request) -> Diagnosis:
 def _passes(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]:
     """A model that was only left in train mode may be meant for inference, so by default it gets both."""
     modes = _modes(request, model, runner.backend)
+    if request.is_against_torch and not model.export_is_right:
+        yield from _without_a_right_export(request, model, runner)
+        return
     backend, earlier = runner.backend, None
     for mode in modes:
         subject = model.in_mode(mode) if mode else model
@@ -79,6 +86,23 @@ def _passes(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]
                     yield found
         if found.outcome != "clean":
             return
+
+
+def _without_a_right_export(request: Request, model: Any, runner: Runner) -> Iterator[Diagnosis]:
+    """The file still gets its verdict. If it errs as a fresh export does, the exporter's fault is sought."""
+    if model.conversions or request.budget is not None:
+        raise SetupError(f"{NO_EXPORT} Give the .onnx file that this one was converted from as --reference.")
+    with _method_for(request, model)(replace(request, verdict_only=True), model, runner) as method:
+        *_, file = _stages(method)
+    if file.outcome not in BUG_SHOWED or request.verdict_only:
+        yield file
+    elif not model.errs_like_the_export(runner):
+        yield replace(file, notes=[*file.notes, f"The fault was not located. {NO_EXPORT}"])
+    else:
+        original = request.of_the_original()
+        runner.backend = original.backend
+        for found in _passes(original, model.original, runner):
+            yield replace(found, model=file.model, summary=file.summary, notes=[*found.notes, SAME_EXPORT])
 
 
 def _modes(request: Request, model: Any, backend: Backend) -> list[Any]:

@@ -40,7 +40,7 @@ class Compiled(Method):
         if self.verdict.outcome == "wrong":
             self.model.check_repeats()
         title = self.runner.backend.title
-        found = self.in_words(f"On {title}, the file" if self.request.reference else title)
+        found = self.in_words(f"On {title}, the file" if self.request.reference is not None else title)
         return replace(found, notes=[*found.notes, *notes])
 
     def first_build(self) -> tuple[Verdict, list[str]]:

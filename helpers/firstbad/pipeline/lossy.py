@@ -14,7 +14,6 @@ import numpy as np
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 from firstbad.judge.expected import Leaves
-from firstbad.judge.leaves import leaves
 from firstbad.judge.loss import LOST, Loss, loss_of
 from firstbad.judge.outcomes import Failure, Verdict, shorten
 from firstbad.pipeline.compiled import Compiled
@@ -56,9 +55,9 @@ class Lossy(Compiled):
         self.loss = loss = loss_of(got, self.want)
         self._take_apart()
         whole = loss_of([self._outputs(0, self.layers.lossy)], self.want[:1])
-        if loss_of(got[:1], self.want[:1]).error > BACKENDS_SHARE * whole.error + expected_loss.LEAST:
-            if (found := self._judge_the_backend()).outcome != "clean":
-                return found
+        is_worse = loss_of(got[:1], self.want[:1]).error > BACKENDS_SHARE * whole.error + expected_loss.LEAST
+        if is_worse and (found := self._judge_the_backend()).outcome != "clean":
+            return found
         self.of_the_backend, self.has_repros = False, False
         self.verdict = Verdict("wrong" if self.faulty or not self._is_good(loss) else "clean")
         return self._in_words(whole)
@@ -103,7 +102,7 @@ class Lossy(Compiled):
         except Exception as error:
             Failure.of(error)  # raises a fault of the machine
             return {}  # such as an index that the loss put out of range
-        return {key: x for name in self.model.names for key, x in leaves(values[name], name).items()}
+        return self.model.leaves_of([values[name] for name in self.model.names])
 
     def _is_good(self, loss: Loss, share: float = 1.0) -> bool:
         if (budget := self.request.budget) is not None:
@@ -154,9 +153,9 @@ class Lossy(Compiled):
         self.costs = dict(zip(layers.lossy, _in_threads(cost, layers.lossy), strict=True))
         self.ranking = sorted(self.costs, key=lambda layer: -self.costs[layer])
         self.reason = cache(lambda layer: expected_loss.reason(layers, layer, self.exact))
-        if self.model.is_made_up and found.outcome == "wrong" and not self.faulty:
-            if any(self.reason(each).startswith(("clipping", "overflow")) for each in self.ranking[:1]):
-                raise SetupError(NEEDS_INPUTS)
+        is_out_of_range = self.ranking and self.reason(self.ranking[0]).startswith(("clipping", "overflow"))
+        if is_out_of_range and self.model.is_made_up and found.outcome == "wrong" and not self.faulty:
+            raise SetupError(NEEDS_INPUTS)
         return replace(found, rows=self._rows(()))
 
     def _rows(self, kept: Collection[Layer]) -> list[dict[str, Any]]:
@@ -222,9 +221,8 @@ class Lossy(Compiled):
         detail = f"By itself it costs {self.costs[layer]:.2g} at the outputs" + f", through {why}" * bool(why)
         source = shorten(main.source) if main.source else None
         stage = "model file" if layer in self.faulty else STAGE
-        return Culprit(
-            layer.module, list(dict.fromkeys(ops)) or [main.op], source, main.code, "wrong", detail, stage
-        )
+        ops = list(dict.fromkeys(ops)) or [main.op]
+        return Culprit(layer.module, ops, source, main.code, "wrong", detail, stage, cost=self.costs[layer])
 
     def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
         """Seeded weights would have neither the loss nor the fault."""
@@ -251,7 +249,7 @@ class Lossy(Compiled):
 
     def _workaround(self, got: Sequence[Leaves], loss: Loss) -> Workaround:
         kept = [layer for layer in self.layers.lossy if layer in self.kept]
-        if self.request.reference_is_a_file:
+        if not self.request.is_against_torch:
             names = [name for layer in kept for name in self.layers.names_of(layer)]
             advice = "The nodes to leave out of the conversion, as `nodes_to_exclude` or `node_block_list`."
         else:

@@ -1,10 +1,11 @@
 """What was asked of `diagnose`, and the model that it comes to."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from firstbad.backends import backend_for
 from firstbad.errors import CALLS, SetupError, not_installed
 from firstbad.judge.outcomes import shorten
 from firstbad.models import existing, is_onnx, is_pretrained
@@ -21,7 +22,7 @@ class Request:
     kwargs: Mapping[str, Any] | None
     backend: Backend
     dtype: str | None
-    reference: str | Path | None
+    reference: Any
     inputs: str | Path | None
     scratch: Path  # removed by the caller, whatever becomes of the processes that write there
     backend_is_named: bool = True  # false if it is the default
@@ -41,8 +42,8 @@ class Request:
         return is_onnx(self.model)
 
     @property
-    def reference_is_a_file(self) -> bool:
-        return is_onnx(self.reference)
+    def is_against_torch(self) -> bool:
+        return self.is_file and self.reference is not None and not is_onnx(self.reference)
 
     @property
     def imports(self) -> list[str]:
@@ -60,6 +61,7 @@ class Request:
         """What is not installed, and how to install it."""
         own = ["onnx", "onnx_ir", "onnxruntime"] if self.is_file else ["torch"]
         own += ["transformers"] * (self.is_named and is_pretrained(str(self.model)))
+        own += ["torch", "onnxscript"] * self.is_against_torch
         return not_installed(*own, *self.backend.needs())
 
     def load(self) -> Model:
@@ -70,8 +72,6 @@ class Request:
 
         if self.dtype:
             raise SetupError("An .onnx file has its dtypes built in. Leave out --dtype, or export it again.")
-        if self.reference and not is_onnx(self.reference):
-            raise SetupError("The reference of an .onnx file must be another .onnx file.")
         given = self.kwargs if isinstance(self.args, tuple) and not self.args else self.args
         calls = read_inputs(existing(self.inputs), as_torch=False) if self.inputs else given
         feeds = [] if calls is None else calls if isinstance(calls, list) else [calls]
@@ -80,11 +80,29 @@ class Request:
                 "The inputs of an .onnx file must be a dict or tuple of arrays, or a list of those."
             )
         CALLS.check(len(feeds), "The list of inputs")
+        if self.is_against_torch:
+            return self._load_beside_torch(feeds)
         return OnnxModel(
             existing(self.model), existing(self.reference) if self.reference else None, feeds or None
         )
 
-    def _load_torch(self) -> Model:
+    def _load_beside_torch(self, feeds: list[Any]) -> Model:
+        from firstbad.subjects.onnx.against_torch import AgainstTorch, as_torchs
+        from firstbad.subjects.onnx.net import Net
+
+        net = Net.load(path := existing(self.model))
+        original = self.of_the_original()._load_torch(
+            lambda module: [as_torchs(x, net, module) for x in feeds]
+        )
+        return AgainstTorch(path, net, original, self.scratch)
+
+    def of_the_original(self) -> "Request":
+        """To export the torch model that an .onnx file is judged against, and run that."""
+        backend = backend_for("onnxruntime", onnx_file=False)
+        own = {"args": (), "kwargs": None, "inputs": None, "reference": None, "budget": None}
+        return replace(self, model=self.reference, backend=backend, **own)  # type: ignore[arg-type]
+
+    def _load_torch(self, other_inputs: Callable[[Any], list[Any]] = lambda _: []) -> Any:
         import torch
 
         from firstbad.subjects.torch.model import TorchModel, Uncompiled, mark_varying
@@ -93,7 +111,7 @@ class Request:
         from firstbad.torch_compat import load_compilers
 
         load_compilers()
-        if self.reference:
+        if self.reference is not None:
             raise SetupError(
                 "A torch model is judged against itself in eager. --reference is for .onnx files."
             )
@@ -103,7 +121,8 @@ class Request:
         elif self.is_named and (self.kwargs or not (isinstance(self.args, tuple) and not self.args)):
             inputs = self.args
         plain = Uncompiled(model)
-        module, calls = as_module(plain.model), mark_varying(as_calls(inputs, self.kwargs))
+        module = as_module(plain.model)
+        calls = mark_varying(as_calls(other_inputs(module) or inputs, self.kwargs))
         if self.dtype and not self.backend.traits.sets_dtype:
             module, calls = cast(
                 private_copy(module) if runs_in_place() else module, calls, getattr(torch, self.dtype)

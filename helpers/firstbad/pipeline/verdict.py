@@ -110,7 +110,7 @@ def _has_gradients(model: Any) -> bool:
 def _settings(request: Request, backend: Backend) -> dict[str, Any]:
     """Those that are plain data. A setting such as a set of torch's dtypes is in repro.py alone."""
     given = {name: getattr(backend, name, None) for name in ("steps", "cache")}
-    given["dtype"] = request.dtype
+    given |= {"dtype": request.dtype, "budget": request.budget}
     options = {} if backend.name == "custom" else getattr(backend, "options", {})  # its recipe holds them
     given["options"] = {name: x for name, x in options.items() if isinstance(x, int | float | str)}
     return {name: value for name, value in given.items() if value}

@@ -187,7 +187,8 @@ def _of_integers(layers: Layers, layer: Layer, net: Net, exact: Values) -> Itera
             yield "a mask's fill in its input takes up the whole range"
         if grid and np.square(value - value.clip(grid.low, grid.high)).mean() > grid.step**2 / 6:
             reach = f"{value.min():.2g} to {value.max():.2g}"
-            yield f"clipping: its input runs from {reach}, and its scale from {grid.low:.2g} to {grid.high:.2g}"
+            held = f"{grid.low:.2g} to {grid.high:.2g}"
+            yield f"clipping: its input runs from {reach}, and its scale holds {held}"
         if found := _outlier(value, [1] if "Conv" in layer.main.op or value.ndim == 4 else [-1]):
             yield f"an outlier channel in its input: {found}"
         if grid and (times := (grid.high - grid.low) / (np.ptp(value) or np.inf)) > OUTLIER:
@@ -195,9 +196,9 @@ def _of_integers(layers: Layers, layer: Layer, net: Net, exact: Values) -> Itera
     weights = [
         x for x in alone(layers.reference, layer.theirs).weights.values() if is_float(x) and x.ndim > 1
     ]
-    if weights and any("int" in x.dtype.name and x.ndim > 1 for x in net.weights.values()):
-        if found := _outlier(max(weights, key=np.size), [0, 1]):
-            yield f"an outlier channel in its weights: {found}"
+    are_integers = any("int" in x.dtype.name and x.ndim > 1 for x in net.weights.values())
+    if weights and are_integers and (found := _outlier(max(weights, key=np.size), [0, 1])):
+        yield f"an outlier channel in its weights: {found}"
 
 
 def _outlier(values: np.ndarray, axes: Sequence[int]) -> str:

@@ -38,9 +38,11 @@ STANDARD = ("", "ai.onnx", "ai.onnx.ml")
 class OnnxModel(OnnxProblem):
     form = Form()  # an .onnx file needs no word on its shapes
 
-    def __init__(self, path: Path, reference: Path | None, given: Sequence[Any] | None) -> None:
+    def __init__(
+        self, path: Path, reference: Path | None, given: Sequence[Any] | None, net: Net | None = None
+    ) -> None:
         self.path = path
-        self.net = net = Net.load(path)
+        self.net = net = net or Net.load(path)
         theirs = Net.load(reference, sharing=net) if reference else net
         if len(net.inputs) != len(theirs.inputs) or len(net.outputs) > len(theirs.outputs):
             raise SetupError(
@@ -101,12 +103,14 @@ class OnnxModel(OnnxProblem):
     def check_repeats(self) -> None:
         """The check of the reference has shown that it is not random."""
 
-    def notes(self) -> list[str]:
+    def inputs_in_words(self) -> str:
         tried = in_words(self.feeds, with_ranges=self.is_made_up)
         if self.is_made_up:
-            notes = [f"The inputs were made up: {tried}. Pass real ones with --inputs."]
-        else:
-            notes = [f"The inputs were {tried}."]
+            return f"The inputs were made up: {tried}. Pass real ones with --inputs."
+        return f"The inputs were {tried}."
+
+    def notes(self) -> list[str]:
+        notes = [self.inputs_in_words()]
         if unread := [name for name in self.reference.outputs if name not in self.counterparts]:
             notes.append(f"Not compared, since the file returns no such output: {', '.join(unread)}.")
         if self.net is self.reference:

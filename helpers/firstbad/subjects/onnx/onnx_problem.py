@@ -131,7 +131,7 @@ class OnnxProblem:
                     raise
                 raise_if_of_the_machine(error)
                 return {}  # such as an index that the move put out of range
-            return self._leaves([result[name] for name in self.counterparts])
+            return self.leaves_of([result[name] for name in self.counterparts])
 
         return [[run(feed, jitter) for feed in self.reference_feeds] for jitter in jitters]
 
@@ -142,11 +142,11 @@ class OnnxProblem:
             )
             session = backend.build(str(path), calls=self.feeds)
             for feed in self.feeds:
-                yield self._leaves(
+                yield self.leaves_of(
                     session.run(None, dict(feed)) if hasattr(session, "run") else session(dict(feed))
                 )
 
-    def _leaves(self, outputs: Sequence[Any]) -> dict[str, Any]:
+    def leaves_of(self, outputs: Sequence[Any]) -> dict[str, Any]:
         named = outputs.items() if isinstance(outputs, Mapping) else zip(self.names, outputs, strict=False)
         return {key: leaf for name, output in named for key, leaf in leaves(output, name).items()}
 

@@ -1,7 +1,7 @@
 """Which value of a reference file answers to which value of the model. Names and order may differ.
 
 The model's nodes are taken in turn. One that the reference has too, on paired inputs, is paired at once. Any
-other is run on the reference's own values, so that earlier errors do not blur it, and is paired by its result.
+other is run on the reference's own values, so that no earlier error blurs it, and is paired by its result.
 """
 
 import re

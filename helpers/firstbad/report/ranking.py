@@ -1,0 +1,47 @@
+"""The plot of a lossy file: what each layer costs at the outputs."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import PercentFormatter
+
+from firstbad.report.plots import Plot, label, legend, plain
+from firstbad.report.style import BLUE, INK, VERMILION
+
+MOST_BARS, LONGEST_NAME = 15, 26
+
+
+def plot_costs(table: pd.DataFrame, budget: float | None) -> Plot:
+    rows = table.head(MOST_BARS).reset_index(drop=True)
+    finite = rows["cost"][np.isfinite(rows["cost"])]
+    longest = max([*finite, budget or 0]) or 1
+    widths = rows["cost"].clip(upper=longest)
+    figure = Plot(height=1.9 + 0.24 * len(rows))
+    axes = figure.subplots()
+    for is_kept, colour, name in ((True, VERMILION, "put back in float"), (False, BLUE, "left as it is")):
+        if (picked := rows["in float"] == is_kept).any():
+            bars = axes.barh(rows.index[picked], widths[picked], color=colour, label=name)
+            figures = [
+                f"{float(f'{x:.2g}') * 100:g}%" if x < np.inf else "NaN, inf" for x in rows["cost"][picked]
+            ]
+            axes.bar_label(bars, figures, padding=2, fontsize=9)
+    if budget:
+        axes.axvline(budget, color=INK, linestyle=":", label="the budget for all")
+    names = [_name(*each) for each in rows[["module", "node", "operation"]].itertuples(index=False)]
+    axes.set_yticks(rows.index, names, fontsize=9)
+    axes.set(xlim=(0, longest * 1.25), ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.locator_params(axis="x", nbins=4)
+    title = (
+        f"The {len(rows)} costliest of {len(table)} layers"
+        if len(table) > len(rows)
+        else "What each layer costs"
+    )
+    label(axes, title, "error at the outputs, from it alone", "")
+    if budget or rows["in float"].any():
+        legend(axes)
+    return figure
+
+
+def _name(module: object, node: str, operation: str) -> str:
+    name = module if isinstance(module, str) and module else node or operation
+    return plain(name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}")
