@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from hosts import Apply, Host, blamed, inputs, run_repro
@@ -10,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from firstbad import Diagnosis, diagnose
+from firstbad.judge.expected import Expected
+from firstbad.judge.leaves import Gradient
 
 
 def bad_backward(gm, example_inputs):
@@ -188,3 +191,15 @@ def test_the_first_gradient_that_float16_loses(fault, op, words):
     found = judged(Host(b=fault), backend="eager", dtype="float16", gradients=True, locate_only=True)
     assert (found.outcome, blamed(found)) == ("wrong", [("blocks.b", [op])]), found
     assert found.culprits[0].in_backward and words in found.culprits[0].detail
+
+
+@pytest.mark.parametrize(("fault", "is_wrong"), [(0.0, False), (300.0, True)])
+def test_a_part_may_stray_as_far_as_eagers_own_do_where_many_kinks_are_crossed(fault, is_wrong):
+    draw = np.random.default_rng(0)
+    truth, spread = draw.standard_normal((64, 64)), np.full((64, 64), 0.3)
+    eager, got = (truth + draw.normal(0, 0.05, truth.shape) for _ in range(2))
+    eager[1, 2], got[3, 4] = truth[1, 2] + 3, truth[3, 4] + 2  # jumps that no shaken run made
+    truth[9], eager[9], got[9], spread[9] = (x[9] / 1000 for x in (truth, eager, got + fault, spread))
+    name = Gradient("the gradient of w")
+    expected = Expected({name: eager.astype("f4")}, {name: truth}, spread=lambda *_: [spread])
+    assert expected.compare({name: got.astype("f4")}).wrong == is_wrong

@@ -14,6 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from firstbad import diagnose
 from firstbad.diagnosis import Diagnosis
+from firstbad.judge.loss import loss_of
 
 WIDTH, DEPTH = 64, 8
 FEEDS = [{"x": x} for x in np.random.default_rng(1).standard_normal((6, 32, WIDTH), np.float32)]
@@ -247,3 +248,12 @@ def test_a_budget_that_means_nothing_is_refused(tmp_path, how):
     path, original = converted(tmp_path, "dynamic")
     found = verdict(path, FEEDS, **{"reference": original, **how})
     assert found.outcome == "error" and "budget" in found.summary
+
+
+def test_padding_and_a_common_offset_do_not_decide_whether_the_answer_is_lost():
+    want = np.random.default_rng(0).standard_normal((2, 4, 16))
+    mask, noise = np.array([[1, 1, 1, 1], [1, 1, 0, 0]]), want[::-1, ::-1] * 2
+    in_padding = [{"y": want + noise * (1 - mask[..., None])}], [{"y": want}]
+    assert loss_of(*in_padding).is_lost and not loss_of(*in_padding, [{"attention_mask": mask}]).is_lost
+    shifted = loss_of([{"y": want + noise - 100}], [{"y": want - 100}])
+    assert shifted.error < 0.03 and shifted.is_lost

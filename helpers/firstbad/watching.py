@@ -203,10 +203,9 @@ def render(
 ) -> str:
     from firstbad.diagnosis import words
     from firstbad.report import pages
-    from firstbad.report.plots import around_culprits
 
     found = {"outcome": outcome, "diagnoses": diagnoses, "gaps": gaps, "links": links}
-    return pages.render(template, **found, words=words, around_culprits=around_culprits)
+    return pages.render(template, **found, words=words)
 
 
 def check_is_free(folder: Path) -> None:

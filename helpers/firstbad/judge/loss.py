@@ -1,7 +1,7 @@
 """What a lossy conversion costs at a model's outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Loss:
 
     name: str = "output"
     error: float = 0.0  # the norm of the difference over that of the reference, in the worst call
-    centred: float = 0.0  # the largest such figure with each row's mean taken off, as softmax does
+    of_the_answer: float = 0.0  # the same without padding or, if that is more, without each row's offset too
     cosine: float = 1.0
     changed: int = 0  # rows whose largest element is another one
     rows: int = 0
@@ -27,50 +27,59 @@ class Loss:
 
     @property
     def is_lost(self) -> bool:
-        return max(self.error, self.centred) > LOST
+        return self.of_the_answer > LOST
 
     def __str__(self) -> str:
         if self.mismatch:
             return f"{self.name} {self.mismatch}"
         words = f"{self.name} has a relative error of {self.error:.3g}"
-        if self.error <= LOST < self.centred:
-            words += f" ({self.centred:.3g} without its common offset)"
+        if self.is_lost != (self.error > LOST):
+            words += f" ({self.of_the_answer:.3g} without its {'offset' if self.is_lost else 'padding'})"
         top = f", and {self.changed} of {self.rows} top choices changed" if self.rows else ""
         return f"{words}, with cosine {self.cosine:.6g}{top}"
 
 
-def loss_of(got: Sequence[Leaves], want: Sequence[Leaves]) -> Loss:
-    """Each has the leaves of each call."""
+def loss_of(got: Sequence[Leaves], want: Sequence[Leaves], feeds: Sequence[Leaves] = ()) -> Loss:
+    """Each has the leaves of each call. A mask among the `feeds` tells which rows are padding."""
     losses = []
     for name in dict.fromkeys(name for call in want for name in call):
-        calls = [(ours, theirs) for ours, theirs in zip(got, want, strict=True) if name in theirs]
-        pairs = [(as_array(ours.get(name, [[]])), as_array(theirs[name])) for ours, theirs in calls]
-        losses.append(_of_an_output(name, pairs))
-    return max(losses, key=lambda each: (each.is_lost, each.error), default=Loss())
+        calls = [call for call, found in enumerate(want) if name in found]
+        pairs = [(as_array(got[call].get(name, [[]])), as_array(want[call][name])) for call in calls]
+        losses.append(_of_an_output(name, pairs, [feeds[call] if feeds else {} for call in calls]))
+    worst = max(losses, key=lambda each: each.error, default=Loss())
+    return replace(worst, of_the_answer=max((each.of_the_answer for each in losses), default=0.0))
 
 
-def _of_an_output(name: str, calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> Loss:
+def _without_padding(got: np.ndarray, want: np.ndarray, feed: Leaves) -> tuple[np.ndarray, np.ndarray]:
+    masks = (np.asarray(x) for name, x in feed.items() if name.endswith("attention_mask"))
+    mask = next((x for x in masks if x.shape == want.shape[:-1] and x.max(initial=0) == 1), None)
+    return (got, want) if mask is None else (got[mask == 1], want[mask == 1])
+
+
+def _of_an_output(name: str, calls: Sequence[tuple[np.ndarray, np.ndarray]], feeds: Sequence[Leaves]) -> Loss:
     for got, want in calls:
         if got.shape != want.shape:
-            return Loss(name, np.inf, mismatch=f"has shape {got.shape}, not {want.shape}")
+            return Loss(name, np.inf, np.inf, mismatch=f"has shape {got.shape}, not {want.shape}")
     if calls[0][1].dtype.kind != "f":
         differing, size = sum(int((a != b).sum()) for a, b in calls), sum(b.size for _, b in calls)
-        return Loss(name, differing / max(size, 1), mismatch=f"differs in {differing} of {size} elements")
+        share = differing / max(size, 1)
+        return Loss(name, share, share, mismatch=f"differs in {differing} of {size} elements")
     calls = [_comparable(*each) for each in calls]
     if not all(np.isfinite(got).all() for got, _ in calls):
-        return Loss(name, np.inf, mismatch="has NaN or infinity where the reference has a number")
+        return Loss(name, np.inf, np.inf, mismatch="has NaN or infinity where the reference has a number")
     in_rows = [(a, b) for a, b in calls if b.size and b.ndim and b.shape[-1] > 1]
+    answers = [_without_padding(*each, feed) for each, feed in zip(calls, feeds, strict=True)]
     centred = [
         (a - a.mean(-1, keepdims=True), b - b.mean(-1, keepdims=True))
-        for a, b in in_rows
-        if b.shape[-1] >= FEWEST_CLASSES
+        for a, b in answers
+        if b.size and b.ndim and b.shape[-1] >= FEWEST_CLASSES
     ]
     got, want = (np.concatenate([each[side].ravel() for each in calls]) for side in (0, 1))
     sizes = np.linalg.norm(got) * np.linalg.norm(want)
     return Loss(
         name,
         _worst_call(calls),
-        _worst_call([(a, b) for a, b in centred if b.any()]),
+        max(_worst_call(answers), _worst_call([(a, b) for a, b in centred if b.any()])),
         float(got @ want / sizes) if sizes else float(not (got.any() or want.any())),
         sum(int((a.argmax(-1) != b.argmax(-1)).sum()) for a, b in in_rows),
         sum(b.size // b.shape[-1] for _, b in in_rows),

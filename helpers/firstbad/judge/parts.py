@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from firstbad.judge.compare import EPSILON, Comparison, norms, rough
-from firstbad.judge.leaves import as_array
+from firstbad.judge.leaves import Gradient, as_array
 
 # How far an operand is shaken, as a share of its size. In half precision that is 16 times its rounding.
 # The wide dtypes have digits to spare, so they get room for any order of summation.
@@ -73,11 +73,14 @@ class Values:
         got, want, truth = (np.where(finite, x, 0).astype(np.result_type(x, float)) for x in arrays)
         return cls(got, want, truth, dtype)
 
-    def least_allowed(self) -> np.ndarray:
-        """What is allowed with no shaking. Numbers too small to hold in full may be flushed to zero."""
+    def by_size(self) -> np.ndarray:
+        """Numbers too small to hold in full may be flushed to zero."""
         underflow = 2.0**-22 if self.dtype == "float16" else 1e-300 if "64" in self.dtype else 1e-37
-        own = np.maximum(2 * SHAKE[self.dtype] * abs(self.truth), underflow)
-        return np.maximum(own, TIMES_EAGERS_ERROR * abs(self.want - self.truth))
+        return np.maximum(2 * SHAKE[self.dtype] * abs(self.truth), underflow)
+
+    def least_allowed(self) -> np.ndarray:
+        """What is allowed with no shaking."""
+        return np.maximum(self.by_size(), TIMES_EAGERS_ERROR * abs(self.want - self.truth))
 
 
 def is_surely_rounding(values: Values) -> bool:
@@ -102,15 +105,27 @@ def is_slight_rounding(values: Values, estimates: Iterable[np.ndarray]) -> bool:
 
 def worst_part(whole: Comparison, values: Values, estimates: Iterable[np.ndarray]) -> Comparison:
     """`whole`, which passed, unless some part is off by more than its own noise explains."""
-    error, least = abs(values.got - values.truth), values.least_allowed()
-    for allowed in chain([least], (np.maximum(least, spread) for spread in estimates)):
+    error, least, spread = abs(values.got - values.truth), values.least_allowed(), None
+    for spread in chain([None], estimates):
+        allowed = least if spread is None else np.maximum(least, spread)
         if (error <= allowed).all() and _worst_slice(error, allowed)[0] <= 1:
             return whole
-    excess, place = _worst_slice(error, allowed)
-    if excess <= 1 and allowed is not least:  # with no shaken run, only a slice has enough samples
-        ratio = error / allowed
+    of_slices, of_elements = 1.0, 1.0
+    if isinstance(whole.name, Gradient) and spread is not None:
+        of_slices, of_elements = _eagers_own_excess(values, spread)
+    excess, place = _worst_slice(error, allowed * of_slices)
+    if excess <= 1 and spread is not None:  # with no shaken run, only a slice has enough samples
+        ratio = error / (allowed * of_elements)
         excess, place = float(ratio.max()), np.unravel_index(ratio.argmax(), ratio.shape)
     return _at(place, whole, values, excess, float(np.max(allowed[place]))) if excess > 1 else whole
+
+
+def _eagers_own_excess(values: Values, spread: np.ndarray) -> tuple[float, float]:
+    """In its worst slice and element. Where many kinks are crossed, the shaken runs miss some of the jumps."""
+    error, allowed = abs(values.want - values.truth), np.maximum(values.by_size(), spread)
+    if _rms(error) <= JUMPS * _rms(values.truth):
+        return 1.0, 1.0
+    return max(_worst_slice(error, allowed)[0], 1.0), max(float((error / allowed).max()), 1.0)
 
 
 def of_a_gradient(whole: Comparison, values: Values, estimates: Iterable[np.ndarray]) -> Comparison | None:

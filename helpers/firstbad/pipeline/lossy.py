@@ -52,7 +52,7 @@ class Lossy(Compiled):
         got = self._run(self.model)
         if isinstance(got, Verdict):
             return self._judge_the_backend(got)
-        self.loss = loss = loss_of(got, self.want)
+        self.loss = loss = loss_of(got, self.want, self.model.feeds)
         self._take_apart()
         whole = loss_of([self._outputs(0, self.layers.lossy)], self.want[:1])
         is_worse = loss_of(got[:1], self.want[:1]).error > BACKENDS_SHARE * whole.error + expected_loss.LEAST
@@ -107,7 +107,7 @@ class Lossy(Compiled):
     def _is_good(self, loss: Loss, share: float = 1.0) -> bool:
         if (budget := self.request.budget) is not None:
             return loss.error <= share * budget
-        return max(loss.error, loss.centred) <= share * LOST
+        return loss.of_the_answer <= share * LOST
 
     def _in_words(self, layer_by_layer: Loss) -> Diagnosis:
         loss, budget, kinds = self.loss, self.request.budget, " and ".join(self.model.conversions)
@@ -194,7 +194,8 @@ class Lossy(Compiled):
             lossy = {*self.layers.lossy} - {*kept}
             for calls in batched(list(order), CORES):
                 got = _in_threads(lambda call: self._outputs(call, lossy), calls)
-                if not self._is_good(loss_of(got, [self.want[call] for call in calls]), share):
+                want, feeds = ([each[call] for call in calls] for each in (self.want, self.feeds))
+                if not self._is_good(loss_of(got, want, feeds), share):
                     order.sort(key=lambda call: call not in calls)  # those that fail are tried first
                     return False
             return True
@@ -240,7 +241,7 @@ class Lossy(Compiled):
             tell(f"running the file with {len(self.kept)} layers in float")
             path = self.layers.mended(self.kept).save_whole(self.request.scratch / MENDED)
             got = self._run(self.model.with_file(path))
-            if not isinstance(got, Verdict) and self._is_good(loss := loss_of(got, self.want)):
+            if not isinstance(got, Verdict) and self._is_good(loss := loss_of(got, self.want, self.feeds)):
                 files = {each.name: each.read_bytes() for each in self.request.scratch.glob("mended.*")}
                 workaround = self._workaround(got, loss)
                 notes = [*found.notes, HOLDS_WEIGHTS]

@@ -55,7 +55,7 @@ class AgainstTorch(OnnxModel):
         if len(net.inputs) != len(calls[0]) or len(net.outputs) > len(outputs):
             raise SetupError(
                 f"The file takes {list(net.inputs)} and returns {net.outputs}, but the model is called with "
-                f"{list(calls[0])} and returns {outputs}. Give the model that it was exported from, or --inputs."
+                f"{list(calls[0])} and returns {outputs}. Give its own model, or --inputs."
             )
         self._labels = {k: outputs_by_word[x] for k, x in pair_ports(net.outputs, [*outputs_by_word]).items()}
         self._left_out = [name for name in outputs if name not in self._labels.values()]

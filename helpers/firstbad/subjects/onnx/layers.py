@@ -183,12 +183,14 @@ class Layers:
 
     def names_of(self, layer: Layer) -> list[str]:
         """As a converter takes them, to leave the layer alone."""
-        protos = [self.reference.protos[node.index] for node in layer.theirs]
-        values = self.pairing.values
-        working = [
-            x for x in protos if is_float(values[x.output[0]]) and x.output[0] in self.pairing.activations
+        weights, values = self.reference.weights, self.pairing.values
+        protos = [
+            self.reference.protos[node.index]
+            for node in layer.theirs
+            if node.makes[0] in self.pairing.activations
+            or any(np.ndim(weights.get(x)) > 1 for x in node.reads)
         ]
-        names = [each.name or each.output[0] for each in working]
+        names = [each.name or each.output[0] for each in protos if is_float(values[each.output[0]])]
         # ONNX Runtime's dynamic quantiser first turns a Gemm into a MatMul, and goes by that one's name.
         split = [
             f"{x}_MatMul" for x in names if any(self._name(y).startswith(f"{x}_MatMul") for y in layer.ours)
