@@ -48,6 +48,8 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/pip install --quiet onnx-graphsurgeon  # for Polygraphy's reducer
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python outputs/bench/nncf  # NNCF pins NumPy
+	$(BIN)/uv pip install --quiet --python outputs/bench/nncf nncf onnx onnxruntime
 	$(BIN)/python benchmarks/bench.py $(ONLY)
 
 lab: $(READY)

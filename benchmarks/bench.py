@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 from chart import draw
-from contenders import CONTENDERS
+from contenders import CONTENDERS, NNCF
 from filelock import FileLock, Timeout
 from measure import measure
 from subjects import PRETRAINED
@@ -51,6 +51,7 @@ ROWS = [
         Row(f"healthy, {x}", f"{x}: healthy", f"{x}: plain", goal=1 / 2)
         for x in ("file", "export", "inductor")
     ),
+    Row("an int8 file within a budget", "int8: mend", "int8: NNCF", ("resnet-50", "MiniLM"), goal=3),
     Row("culprit, gradients", "training: culprit", "training: plain", goal=1 / 2),
     *(Row(f"growth, {x}", f"{x}: culprit", f"{x}: plain", GROWING) for x in ("export", "inductor")),
     Row("a billion parameters", "inductor: culprit", "inductor: plain", ("llama-1B",)),
@@ -83,7 +84,9 @@ def time_it(name: str, subject: str, folder: Path, runs: int, enough: float, lim
     if not right:
         click.echo(last.output[-2000:], err=True)
     seconds, gigabytes = [round(each.seconds, 2) for each in taken], max(each.gigabytes for each in taken)
-    return {"seconds": seconds, "gigabytes": round(gigabytes, 2), "stopped": last.stopped, "right": right}
+    remark = contender.remark(folder) if right and not last.stopped else ""
+    found = {"stopped": last.stopped, "right": right, "remark": remark}
+    return {"seconds": seconds, "gigabytes": round(gigabytes, 2), **found}
 
 
 def cell(result: dict[str, Any]) -> str:
@@ -91,9 +94,8 @@ def cell(result: dict[str, Any]) -> str:
     if not result["right"]:
         return f"no right answer ({seconds[-1]:.0f} s)"
     spread = f" ({min(seconds):.3g}–{max(seconds):.3g})" * (len(seconds) > 1)
-    return (
-        f"{'> ' * result['stopped']}{statistics.median(seconds):.3g} s{spread}, {result['gigabytes']:.1f} GB"
-    )
+    time = f"{'> ' * result['stopped']}{statistics.median(seconds):.3g} s{spread}"
+    return ", ".join(filter(None, [time, f"{result['gigabytes']:.1f} GB", result.get("remark")]))
 
 
 def sooner(ours: dict[str, Any], theirs: dict[str, Any] | None) -> float | None:
@@ -155,6 +157,8 @@ def main(words: tuple[str, ...], models: tuple[str, ...], runs: int, enough: flo
             names = [
                 name for row in rows if subject in row.subjects for name in (row.ours, row.beside) if name
             ]
+            if "int8: mend" in names:
+                measure(f"{NNCF} quantise", folder, limit)
             for name in dict.fromkeys(names):
                 key = f"{name} on {subject}"
                 results[key] = time_it(name, subject, folder, runs, enough, limit)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from int8 import error_of, quantised
 from subjects import SUBJECTS
 
 Check = Callable[[str, Path, str], bool]  # of the subject, the folder and what was printed
@@ -15,6 +16,7 @@ Check = Callable[[str, Path, str], bool]  # of the subject, the folder and what 
 class Contender:
     command: str
     is_right: Check
+    remark: Callable[[Path], str] = lambda _: ""  # on what it left in the folder
 
 
 def printed(pattern: str) -> Check:
@@ -48,6 +50,16 @@ def reduced(_: str, folder: Path, __: str) -> bool:
     return "planted" in [node.name for node in nodes]
 
 
+def meets_the_budget(_: str, folder: Path, __: str) -> bool:
+    (folder / "out/mended.onnx").stat()
+    return error_of(folder / "out/mended.onnx", folder) <= float((folder / "budget.txt").read_bytes())
+
+
+def kept_in_float(folder: Path) -> str:
+    return f"{quantised(folder / 'int8.onnx') - quantised(folder / 'out/mended.onnx')} operations in float"
+
+
+NNCF = "NNCF_CI=1 $WORKBOOK/outputs/bench/nncf/bin/python -m int8"  # the variable turns off its telemetry
 FILE = "firstbad diagnose faulty.onnx --reference reference.onnx --inputs inputs.npz --out out"
 MODEL = "firstbad diagnose model.py:{0} --backend {0} --out out"
 HEALTHY = "firstbad diagnose model.py:healthy --backend {0} --out out"
@@ -76,6 +88,13 @@ CONTENDERS = {
         f"polygraphy run polygraphy_debug.onnx --onnxrt --load-inputs layers.json {COMPARE}",
         reduced,
     ),
+    "int8: mend": Contender(
+        "firstbad diagnose int8.onnx --reference reference.onnx --inputs batches.json "
+        "--budget $(cat budget.txt) --out out",
+        meets_the_budget,
+        kept_in_float,
+    ),
+    "int8: NNCF": Contender(f"{NNCF} restore", meets_the_budget, kept_in_float),
     "export: plain": Contender("python -m peers plain_onnxruntime", printed(r"ran \d")),
     "export: healthy": Contender(HEALTHY.format("onnxruntime"), diagnosed()),
     "export: culprit": Contender(

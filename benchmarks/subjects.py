@@ -85,6 +85,22 @@ def faulty(name: str, backend: str) -> tuple[Any, dict[str, Any]]:
     return model.train(backend == "training"), inputs
 
 
+def write_batches(folder: Path, count: int = 12) -> None:
+    """Seeded, and smooth where they are pictures."""
+    import numpy as np
+    import torch
+    from polygraphy.json import save_json
+
+    torch.manual_seed(1)
+    ((key, like),) = np.load(folder / "inputs.npz").items()
+    if key == "pixel_values":
+        batches = torch.nn.functional.interpolate(torch.randn(count, 3, 14, 14), 224, mode="bicubic")[:, None]
+    else:
+        batches = torch.randint(1000, 4000, (count, *like.shape))
+    np.savez(folder / "batches.npz", **{key: batches.numpy()})
+    save_json([{key: each} for each in batches.numpy()], str(folder / "batches.json"))
+
+
 def write_onnx(name: str, folder: Path) -> None:
     """The inputs, and two files in which a node named `planted` multiplies by 1 and by 1.01.
 
@@ -117,3 +133,4 @@ def write_onnx(name: str, folder: Path) -> None:
         gain.CopyFrom(onnx.numpy_helper.from_array(np.array(value, np.float32), "gain"))
         onnx.save(proto, folder / file)
     (folder / "planted.txt").write_text(planted.output[0], encoding="utf-8")
+    write_batches(folder)

@@ -121,7 +121,7 @@ def worst_part(whole: Comparison, values: Values, estimates: Iterable[np.ndarray
 
 
 def _eagers_own_excess(values: Values, spread: np.ndarray) -> tuple[float, float]:
-    """In its worst slice and element. Where many kinks are crossed, the shaken runs miss some of the jumps."""
+    """In its worst slice and element. Where many kinks are crossed, the shaken runs miss some jumps."""
     error, allowed = abs(values.want - values.truth), np.maximum(values.by_size(), spread)
     if _rms(error) <= JUMPS * _rms(values.truth):
         return 1.0, 1.0

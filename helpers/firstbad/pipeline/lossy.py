@@ -21,9 +21,9 @@ from firstbad.pipeline.remedy import pasted
 from firstbad.pipeline.verdict import notes_on_digits
 from firstbad.records import MENDED, Culprit, Repro, Workaround
 from firstbad.search.contracts import Backend
-from firstbad.search.fewest import fewest
+from firstbad.search.fewest import shortest_start, without_spares
 from firstbad.subjects.onnx import expected_loss
-from firstbad.subjects.onnx.conversions import ROUNDS, is_float, spelt_out
+from firstbad.subjects.onnx.conversions import ROUNDS, LossyPart, is_float, spelt_out
 from firstbad.subjects.onnx.layers import Layer, Layers, Values
 from firstbad.subjects.onnx.onnx_model import OnnxModel
 from firstbad.subjects.onnx.pairing import Pairing
@@ -35,7 +35,8 @@ RANKED_ON = 2  # calls
 WITH_REASONS = 12  # layers
 BACKENDS_SHARE = 3  # times the file's own loss. A backend that loses more is judged by itself
 STANDS_OUT, LEAST_TO_BLAME = 3, 0.05  # times all the cheaper layers together, and as a relative error
-TIGHTER = (1.0, 0.93, 0.85, 0.7, 0.5, 0.25, 0.0)  # of the budget, to aim for after each proof that fails
+FEW_KEPT = 6  # with no more than this, each is tried as a spare
+MOST_PROOFS = 12
 NEEDS_INPUTS = "The made-up inputs leave the range that this file was converted for. Pass --inputs."
 HOLDS_WEIGHTS = f"{MENDED} holds your weights. Leave it out if you share the folder."
 
@@ -91,6 +92,7 @@ class Lossy(Compiled):
         )
         self.feeds = [{k: feed[x] for k, x in model.their_inputs.items()} for feed in model.reference_feeds]
         self.exact = {name: pairing.values[theirs] for name, theirs in pairing.pairs.items()}
+        _in_threads(LossyPart.prepare, list(layers.lossy_parts.values()))
         tell(f"checking {len(layers.lossy)} layers against their types and scales")
         checks = _in_threads(lambda layer: expected_loss.check(layers, layer, self.exact), layers.lossy)
         self.checks = dict(zip(layers.lossy, checks, strict=True))
@@ -104,10 +106,16 @@ class Lossy(Compiled):
             return {}  # such as an index that the loss put out of range
         return self.model.leaves_of([values[name] for name in self.model.names])
 
-    def _is_good(self, loss: Loss, share: float = 1.0) -> bool:
-        if (budget := self.request.budget) is not None:
-            return loss.error <= share * budget
-        return loss.of_the_answer <= share * LOST
+    @property
+    def limit(self) -> float:
+        return self.request.budget or LOST
+
+    def _share(self, loss: Loss) -> float:
+        """Of what is allowed."""
+        return (loss.error if self.request.budget else loss.of_the_answer) / self.limit
+
+    def _is_good(self, loss: Loss) -> bool:
+        return self._share(loss) <= 1
 
     def _in_words(self, layer_by_layer: Loss) -> Diagnosis:
         loss, budget, kinds = self.loss, self.request.budget, " and ".join(self.model.conversions)
@@ -178,36 +186,51 @@ class Lossy(Compiled):
         return self.reason(layer)
 
     def _standing_out(self) -> list[Layer]:
-        costs = np.minimum([self.costs[each] for each in self.ranking], 1e3)
-        ends = [
-            at + 1
-            for at, cost in enumerate(costs[:-1])
-            if cost > max(LEAST_TO_BLAME, STANDS_OUT * np.linalg.norm(costs[at + 1 :]))
-        ]
+        cheaper = self._together(self.ranking)[1:]
+        pairs = enumerate(zip(self.ranking, cheaper, strict=False), 1)
+        ends = [end for end, (x, rest) in pairs if self.costs[x] > max(LEAST_TO_BLAME, STANDS_OUT * rest)]
         return self.ranking[: max(ends, default=0)]
 
-    def _choose(self, share: float) -> tuple[Layer, ...]:
-        order = list(self.choosing)
+    def _choose(self) -> tuple[Layer, ...]:
+        """Errors add up much as independent ones do, which says where to start and what may be spare."""
+        order, errors = list(self.choosing), {}
+        is_ruined = self.request.budget is None and self.loss.is_lost
+        given = list(dict.fromkeys([*self.faulty, *(self._standing_out() if is_ruined else ())]))
 
-        def mends(kept: tuple[Layer, ...]) -> bool:
+        def mends(more: tuple[Layer, ...]) -> bool:
             tell("choosing the layers to put back in float")
-            lossy = {*self.layers.lossy} - {*kept}
+            lossy, errors[more] = {*self.layers.lossy} - {*given, *more}, 0.0
             for calls in batched(list(order), CORES):
                 got = _in_threads(lambda call: self._outputs(call, lossy), calls)
                 want, feeds = ([each[call] for call in calls] for each in (self.want, self.feeds))
-                if not self._is_good(loss_of(got, want, feeds), share):
+                errors[more] = max(errors[more], self._share(loss_of(got, want, feeds)))
+                if errors[more] > 1:
                     order.sort(key=lambda call: call not in calls)  # those that fail are tried first
                     return False
             return True
 
-        ruinous = self._standing_out() if self.request.budget is None and self.loss.is_lost else []
-        given = list(dict.fromkeys([*self.faulty, *ruinous]))
-        return fewest(self.ranking, mends, given) if share else tuple(self.ranking)
+        others = [layer for layer in self.ranking if layer not in given]
+        rest = self._together(others) / self.limit
+        kept = shortest_start(others, mends, guess=int((rest > 1).sum()))
+        room = self.limit * max(1 - errors.get(kept, 0) ** 2, 0) ** 0.5
+        spare = [x for x in kept[-2::-1] if len(kept) <= FEW_KEPT or self.costs[x] <= 2 * room]
+        return (*given, *without_spares(kept, spare, mends))
+
+    def _together(self, layers: Sequence[Layer]) -> np.ndarray:
+        """For each of them, the error that it and those after it are likely to make."""
+        squares = np.square(np.minimum([self.costs[each] for each in layers], 1e3))
+        return np.sqrt(squares[::-1].cumsum()[::-1])
+
+    def _with_more(self, share: float) -> tuple[Layer, ...]:
+        """After a proof that came to that share of the limit."""
+        others = [layer for layer in self.ranking if layer not in self.kept]
+        rest = self._together(others)
+        return (*self.kept, *others[: max(int((rest * min(share, 1.5) > rest[0]).sum()), 1)])
 
     def locate(self, found: Diagnosis) -> Diagnosis:
         if self.of_the_backend:
             return super().locate(found)
-        self.kept = self._choose(TIGHTER[0])
+        self.kept = self._choose()
         return self._blaming(found)
 
     def _blaming(self, found: Diagnosis) -> Diagnosis:
@@ -232,20 +255,18 @@ class Lossy(Compiled):
     def remedy(self, found: Diagnosis) -> Diagnosis:
         if self.of_the_backend:
             return super().remedy(found)
-        tried = []
-        for share in TIGHTER:
-            self.kept = self._choose(share) if tried else self.kept
-            if {*self.kept} in tried:
-                continue
-            tried.append({*self.kept})
+        for _ in range(MOST_PROOFS):
             tell(f"running the file with {len(self.kept)} layers in float")
             path = self.layers.mended(self.kept).save_whole(self.request.scratch / MENDED)
-            got = self._run(self.model.with_file(path))
-            if not isinstance(got, Verdict) and self._is_good(loss := loss_of(got, self.want, self.feeds)):
+            if isinstance(got := self._run(self.model.with_file(path)), Verdict):
+                return replace(found, notes=[*found.notes, f"The mended file fails, with {got.detail}"])
+            if self._is_good(loss := loss_of(got, self.want, self.feeds)):
                 files = {each.name: each.read_bytes() for each in self.request.scratch.glob("mended.*")}
-                workaround = self._workaround(got, loss)
-                notes = [*found.notes, HOLDS_WEIGHTS]
+                workaround, notes = self._workaround(got, loss), [*found.notes, HOLDS_WEIGHTS]
                 return replace(self._blaming(found), workaround=workaround, mended=files, notes=notes)
+            if len(self.kept) == len(self.ranking):
+                break
+            self.kept = self._with_more(self._share(loss))
         return found
 
     def _workaround(self, got: Sequence[Leaves], loss: Loss) -> Workaround:

@@ -6,11 +6,17 @@ from collections.abc import Callable, Sequence
 type Mends[T] = Callable[[tuple[T, ...]], bool]  # is the model right with just these kept?
 
 
-def fewest[T](ranked: Sequence[T], mends: Mends[T], given: Sequence[T] = ()) -> tuple[T, ...]:
-    """`ranked` has the costliest first, and all of it mends. `given` are kept whatever they cost."""
-    others = [each for each in ranked if each not in given]
-    count = bisect_left(range(len(others)), True, key=lambda count: mends((*given, *others[:count])))
-    return without_spares((*given, *others[:count]), others[: max(count - 1, 0)][::-1], mends)
+def shortest_start[T](ranked: Sequence[T], mends: Mends[T], guess: int) -> tuple[T, ...]:
+    """`ranked` has the costliest first, and all of it mends. Steps grow, from the count that is guessed."""
+    failing, passing, count, step = -1, len(ranked), guess, 1
+    while failing < count < passing:
+        if mends(tuple(ranked[:count])):
+            passing, count = count, count - step
+        else:
+            failing, count = count, count + step
+        step *= 2
+    counts = range(failing + 1, passing)
+    return tuple(ranked[: counts.start + bisect_left(counts, True, key=lambda x: mends(tuple(ranked[:x])))])
 
 
 def without_spares[T](kept: tuple[T, ...], candidates: Sequence[T], mends: Mends[T]) -> tuple[T, ...]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -155,7 +156,7 @@ def without_quantisers(net: Net) -> Net:
     protos = []
     for proto in net.protos:
         first = quantisers.get(proto.input[0]) if proto.op_type == "DequantizeLinear" else None
-        if first and first.input[0] not in net.weights and scale_of(first) == scale_of(proto):
+        if first and scale_of(first) == scale_of(proto):
             proto = make_node("Identity", first.input[:1], proto.output)
         protos.append(proto)
     return replace(net, protos=protos)
@@ -166,8 +167,19 @@ class LossyPart:
 
     def __init__(self, net: Net, nodes: Sequence[Node], outputs: Sequence[str]) -> None:
         self.net = alone(net, nodes)
-        self._part = Part(net, nodes, outputs)
+        self._part = Part(self.net, self.net.nodes, outputs)
         self.inputs, self._outputs = self._part.inputs, outputs
+
+    def prepare(self) -> None:
+        """For many runs: dequantise its weights once."""
+        weights, rest = dict(self.net.weights), []
+        for node in self.net.nodes:
+            is_of_a_weight = node.op.endswith("uantizeLinear") and all(x in weights for x in node.reads)
+            if is_of_a_weight and not narrow_types(self.net) and weights[node.reads[0]].dtype.kind in "fiu":
+                with suppress(Exception):  # NumPy has no 4-bit integers to take a result in
+                    weights |= Part(replace(self.net, weights=weights), [node], node.makes).run({})
+            rest += [] if node.makes[0] in weights else [node]
+        self._part = Part(replace(self.net, weights=weights), rest, self._outputs)
 
     def run(self, feed: Feed) -> dict[str, Any]:
         if "bfloat16" not in narrow_types(self.net, feed.values()):

@@ -72,6 +72,11 @@ def check(layers: Layers, layer: Layer, exact: Values) -> Check:
             return Check(error)
         noise = _distance(_with_rounding(layers, layer, net, exact, seed), want)
         allowed = max(allowed, times * noise + made_up_for)
+    if left > allowed:  # a converter may have rescaled the weights, and then the reference's are no guide
+        moved = _with_integers_moved(net)
+        feed = {name: as_wide(exact[name]) for name in part.inputs}
+        noise = _distance(Part(moved, moved.nodes, layer.outputs).run(feed), {x: bare[x] for x in want})
+        allowed = max(allowed, times * noise + made_up_for)
     return Check(error, left, allowed) if left > allowed else Check(error)
 
 
@@ -104,6 +109,17 @@ def _with_rounding(layers: Layers, layer: Layer, bare: Net, exact: Values, seed:
             elif proto.op_type in ("Relu", "Clip") and proto.output[0] == name:
                 found[name] = found[name].clip(0, bare.weights.get(proto.input[-1]))
     return found
+
+
+def _with_integers_moved(net: Net) -> Net:
+    """One in twelve moves by a step, which is as much noise as rounding to them made."""
+    random, weights = np.random.default_rng(0), dict(net.weights)
+    is_packed = any(FEW_BITS.fullmatch(each.op_type) for each in net.protos)
+    for name, weight in net.weights.items():
+        if weight.ndim > 1 and weight.dtype in (np.int8, np.uint8) and not is_packed:
+            steps = random.choice([-1, 0, 1], weight.shape, p=[1 / 24, 11 / 12, 1 / 24])
+            weights[name] = (weight + steps).clip(weight.min(), weight.max()).astype(weight.dtype)
+    return replace(net, weights=weights)
 
 
 def _views_of(name: str, net: Net) -> set[str]:

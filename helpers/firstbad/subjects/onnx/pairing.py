@@ -209,7 +209,14 @@ class Pairing:
             self.pairs[x] for node in nodes if node.op not in SIZES for x in node.reads if x in self.pairs
         )
         known = dict.fromkeys(name for name in read if name in self.activations)
-        yield from list(known) if not _products(nodes) else ()
+        # A factor for each channel is likely undone by the next layer's weights, as SmoothQuant does.
+        rescales = any(
+            np.size(self.ours.net.weights.get(x)) > 1
+            for y in nodes
+            if y.op in ("Mul", "Div")
+            for x in y.reads
+        )
+        yield from (x for x in list(known) if not _products(nodes) and (x in nodes[-1].makes or not rescales))
         pending = deque([*(node for name in known for node in self.theirs.readers[name]), *self._lookups])
         fused = any("Attention" in node.op for node in nodes)
         depth = dict.fromkeys(known, 0)  # in products
