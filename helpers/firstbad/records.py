@@ -106,6 +106,7 @@ class Repro:
     output: str = ""
     values_file: str | None = None  # set when only the user's real values show the bug
     values: bytes = field(default=b"", repr=False)
+    holds_code: bool = False  # a part of the model's own source
 
 
 def convert[T](data: Any, kind: type[T]) -> T:

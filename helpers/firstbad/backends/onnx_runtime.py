@@ -1,12 +1,12 @@
 """ONNX Runtime on the CPU, for an .onnx file and for torch's export. The first never imports torch."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from firstbad.backends.export import LEAVES_TORCH, TorchBackend, export_step
 from firstbad.search.contracts import Backend, Remedy, Stage, Suspects, Traits
+from firstbad.search.fewest import shortest_start, without_spares
 from firstbad.search.recipe import Form, Recipe
 
 # The names that `disabled_optimizers` takes. ONNX Runtime ignores one that it does not have.
@@ -88,12 +88,14 @@ class OnnxEvaluator(Backend):
 def gentler_sessions(mends: Callable[[OnnxRuntime], bool]) -> Iterator[tuple[str, OnnxRuntime]]:
     if not mends(UNOPTIMISED):
         return
-    counts = range(1, len(OPTIMISERS) + 1)
-    found = bisect_left(
-        counts, True, key=lambda count: mends(OnnxRuntime(disabled=tuple(OPTIMISERS[:count])))
-    )
-    if found < len(OPTIMISERS) and mends(variant := OnnxRuntime(disabled=(OPTIMISERS[found],))):
-        yield f"Turn off ONNX Runtime's {OPTIMISERS[found]}.", variant
+
+    def mends_without(names: tuple[str, ...]) -> bool:
+        return mends(OnnxRuntime(disabled=names))
+
+    if mends_without(tuple(OPTIMISERS)):  # once one fusion is off, another may take the same nodes
+        start = shortest_start(OPTIMISERS, mends_without, guess=1)
+        names = without_spares(start, start[:-1], mends_without)
+        yield f"Turn off ONNX Runtime's {', '.join(names)}.", OnnxRuntime(disabled=names)
     yield from (
         (sentence, OnnxRuntime(level)) for level, sentence in LEVELS.items() if mends(OnnxRuntime(level))
     )

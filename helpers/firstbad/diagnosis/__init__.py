@@ -137,6 +137,7 @@ class Diagnosis:
             "confirmed": self.repro.confirmed,
             "output": self.repro.output,
             "values_file": self.repro.values_file,
+            "holds_code": self.repro.holds_code,
         }
         return {**data, "stage": self.stage, "repro": repro}
 

@@ -58,7 +58,8 @@ def repro_sentence(diagnosis: "Diagnosis") -> str:
     if repro.values_file:
         choice = f"They are in {repro.values_file}: send that only if you choose to."
         return f"repro.py {state}. Only your real values trigger it. {choice}"
-    return f"repro.py {state}, and holds none of your weights or inputs."
+    code = " The bug needs your Python, so it and issue.md hold some of your source code. Read them first."
+    return f"repro.py {state}, and holds none of your weights or inputs.{code if repro.holds_code else ''}"
 
 
 def in_text(diagnosis: "Diagnosis") -> str:
@@ -83,7 +84,7 @@ def _fenced(text: str, language: str = "text") -> str:
 
 
 def issue(diagnosis: "Diagnosis") -> str:
-    """It names operations, and none of the user's modules, files or values."""
+    """Beside the repro, it names operations, and none of the user's modules, files or values."""
     culprits, repro = diagnosis.culprits, diagnosis.repro
     main = next(
         (each for each in culprits if each.outcome == diagnosis.outcome), culprits[0] if culprits else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -13,12 +14,15 @@ from firstbad.checks import check_index_bounds
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 from firstbad.judge.expected import Leaves
+from firstbad.judge.leaves import SideEffect
 from firstbad.judge.outcomes import Verdict, shorten
 from firstbad.pipeline import causes
 from firstbad.pipeline.compiled import Compiled
-from firstbad.records import BUG_SHOWED, Culprit
-from firstbad.search.contracts import Backend
+from firstbad.records import BUG_SHOWED, Culprit, Repro
+from firstbad.search.contracts import Backend, Draft, module_of
 from firstbad.search.locate import Fault, guilty_modules, without_artefacts
+from firstbad.search.repro import first_confirmed, try_draft
+from firstbad.subjects.torch import source_repro
 from firstbad.subjects.torch.model import Resized, TorchModel
 from firstbad.subjects.torch.problem import Call
 from firstbad.torch_compat import (
@@ -30,7 +34,7 @@ from firstbad.torch_compat import (
 )
 from firstbad.workers import Died, tell
 
-MOST_RECOMPILES = 4096
+MOST_RECOMPILES, MOST_BUILDS_TO_SHRINK = 4096, 40
 RIGHT_SO_FAR = "The same ONNX is right on ONNX Runtime, which says nothing of the engine's numbers."
 NOTHING_COMPILED = (
     "torch.compile compiled nothing, so there is nothing to judge. "
@@ -114,6 +118,41 @@ class CompiledTorch(Compiled):
                 culprits[at] = replace(kernel, outcome=culprits[at].outcome)
                 notes.append(f"Mend the fake kernel of {kernel.ops[0]}: {kernel.detail}.")
         return culprits
+
+    def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
+        found = super().repro(meanwhile)
+        if found and found.confirmed or self.verdict.hung:
+            return found
+        with suppress(source_repro.CannotSpell):
+            return self._from_the_source(self.faults[0], meanwhile) or found
+        return found
+
+    def _from_the_source(self, fault: Fault, meanwhile: Callable[[], object]) -> Repro | None:
+        name = (module_of(fault.nodes) if fault.module is None else fault.module) or ""
+        if not (fault.nodes and self.model.has_module(name)):
+            return None
+        tell("writing a repro from the module's own source")
+        runner, part, bug = self.runner, self.model.part(name), fault.trial
+        writes = bool(bug.comparison and isinstance(bug.comparison.name, SideEffect))
+
+        def draft(source: source_repro.Source) -> Draft:
+            return source_repro.draft_of(source, part, runner.backend, fault.nodes, writes)
+
+        def shows(source: source_repro.Source) -> bool:
+            return bool(try_draft(runner, draft(source), bug, is_full=False))
+
+        source = next(filter(shows, source_repro.sources_of(self.model.model.get_submodule(name))), None)
+        if not (whole := source):
+            return None
+        last_build = runner.builds + MOST_BUILDS_TO_SHRINK
+        while smaller := next(
+            filter(shows, islice(source.smaller(), max(last_build - runner.builds, 0))), None
+        ):
+            source = smaller
+        repro = first_confirmed(
+            runner, map(draft, [source] if source is whole else [source, whole]), bug, False, meanwhile
+        )
+        return replace(repro, holds_code=True) if repro and repro.confirmed else None
 
     def last_words(self, found: Diagnosis) -> list[str]:
         is_a_branch = not found.workaround and causes.OF_DATA.search(self.verdict.detail)

@@ -1,4 +1,4 @@
-"""The fewest parts of a model to keep in a wide type: modules of a torch model, or layers of a file."""
+"""The fewest things that mend a model: modules or layers kept in a wide type, or optimisers kept off."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,10 +22,10 @@ from firstbad.judge.outcomes import Verdict
 from firstbad.judge.tolerances import EXACT, Check, Tolerance, calibrate, difference, typical
 from firstbad.records import BUG_SHOWED, Repro
 from firstbad.report.privacy import HIDDEN, Scrubber
-from firstbad.search.contracts import Backend, Node, Problem
+from firstbad.search.contracts import Backend, Draft, Node, Problem
 from firstbad.search.locate import Fault
 from firstbad.search.recipe import in_order
-from firstbad.search.trials import Pieces
+from firstbad.search.trials import Pieces, Runner
 from firstbad.workers import Died, end_with_parent, seconds, tell
 
 ABOUT_THE_SAME = 10.0  # the ratio of two sizes of one fault
@@ -43,12 +43,16 @@ def write_repro(pieces: Pieces, fault: Fault, meanwhile: Meanwhile = lambda: Non
     bug = pieces.trial(nodes)
     if bug.outcome not in BUG_SHOWED or (fault.module is not None and not bug.shows(fault.trial)):
         return None  # the bug needs the model's own code
+    drafts = pieces.graph.drafts(nodes, pieces.wiring.outputs_of(nodes), runner.backend)
+    return first_confirmed(runner, drafts, bug, pieces.is_full(nodes), meanwhile)
+
+
+def first_confirmed(
+    runner: Runner, drafts: Iterable[Draft], bug: Verdict, is_full: bool, meanwhile: Meanwhile
+) -> Repro | None:
     unconfirmed = None
-    for draft in pieces.graph.drafts(nodes, pieces.wiring.outputs_of(nodes), runner.backend):
-        result = runner.attempt(partial(_try, draft.problem, runner.backend, bug), pieces.is_full(nodes))
-        if isinstance(result, Died) and (trial := Verdict.of_death(result)).shows(bug):
-            result = trial, calibrate(list(map(runner.backend.yardstick, draft.problem().expected())), [])
-        if result and not isinstance(result, Died):
+    for draft in drafts:
+        if result := try_draft(runner, draft, bug, is_full):
             trial, check = result
             repro = confirm(
                 draft.script(trial, check), trial, check.differences, draft.save_values, meanwhile
@@ -59,6 +63,13 @@ def write_repro(pieces: Pieces, fault: Fault, meanwhile: Meanwhile = lambda: Non
                 break
             unconfirmed = repro
     return unconfirmed
+
+
+def try_draft(runner: Runner, draft: Draft, bug: Verdict, is_full: bool) -> tuple[Verdict, Check] | None:
+    result = runner.attempt(partial(_try, draft.problem, runner.backend, bug), is_full)
+    if isinstance(result, Died) and (trial := Verdict.of_death(result)).shows(bug):
+        return trial, calibrate(list(map(runner.backend.yardstick, draft.problem().expected())), [])
+    return None if isinstance(result, Died) else result
 
 
 def _try(make: Callable[[], Problem], backend: Backend, bug: Verdict) -> tuple[Verdict, Check] | None:

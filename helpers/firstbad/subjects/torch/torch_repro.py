@@ -4,7 +4,8 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,72 @@ LOAD = f'torch.load(Path(__file__).with_name("{VALUES_FILE}"), weights_only=True
 Values = Sequence[dict[str, torch.Tensor]]  # for each call
 
 
+@dataclass(frozen=True)
+class Writer:
+    backend: Backend
+    nodes: Sequence[Node]
+    mode: Mode
+    dynamic: list[list[int]]  # the dimensions of each input
+    writes: bool  # are those to inputs and buffers compared?
+    definitions: Sequence[Definition] = ()  # of the user's, for the top of the script
+    objects: Mapping[str, Any] = field(default_factory=dict)  # the same, for a trial in this process
+    is_users_code: bool = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.backend.recipe(Form(any(self.dynamic)))
+
+    @property
+    def withheld(self) -> dict[str, Any]:
+        return withheld_in([*self.recipe.standing_alone(), *self.definitions])
+
+    def draft(self, model: str, real: dict[str, Any], private: Any = ()) -> Draft:
+        """`model` is source that defines `make`, and `real` has the user's values that it reads."""
+        script = partial(self._script, model, real, private)
+        return Draft(partial(self._problem, model, real), script, partial(_save, real) if real else None)
+
+    def _problem(self, model: str, real: dict[str, Any]) -> TorchProblem:
+        names = {
+            "__name__": "repro",
+            "torch": torch,
+            "F": torch.nn.functional,
+            **self.objects,
+            "stored": real,
+        }
+        exec(model.replace(LOAD, "stored"), names)
+        module, calls = names["make"]()
+        calls = [Call(args) for args in calls]
+        return TorchProblem(module, calls, None, self.backend.traits.stateless, self.mode)
+
+    def _script(self, model: str, real: dict[str, Any], private: Any, trial: Verdict, check: Check) -> str:
+        made = self._problem(model, real)
+        loads = {name: f'{LOAD}["{name}"]' for name in sendable(self.withheld) if name in real}
+        imports, helpers = written(self.recipe.standing_alone(), loads)
+        imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
+        imports += ["from typing import Any"] if self.mode.gradients else []
+        imports += ["import torch.nn.functional as F"] if "F." in model else []
+        own_imports, own = written(self.definitions, loads)
+        setting_imports, settings = changed_settings()
+        return render_script(
+            "torch.jinja",
+            trial,
+            [*check.tolerances, check.of_side_effects] if self.writes else check.tolerances,
+            self.backend,
+            self.nodes,
+            imports=imports + own_imports + setting_imports,
+            private=[x for x in nested_leaves([self.withheld, private]) if isinstance(x, str)],
+            model="\n\n\n".join(filter(None, ["\n".join(settings), *own, model])),
+            build="\n\n\n".join([*helpers, _build_source(self.recipe, self.dynamic)]),
+            on_a_gpu=any(x.is_cuda for x in (*made.calls[0].tensors().values(), *made.model.parameters())),
+            example=next(at for at, call in enumerate(made.calls) if call is made.example()),
+            writes=self.writes,
+            is_seeded=self.mode.is_seeded,
+            backward=inspect.getsource(backward).strip() if self.mode.gradients else "",
+            values_file=VALUES_FILE if real else None,
+            is_users_code=self.is_users_code,
+        )
+
+
 def drafts(
     program: Program,
     values: Values,
@@ -47,55 +114,13 @@ def drafts(
     writes: bool,
     mode: Mode,
 ) -> Iterator[Draft]:
-    recipe = backend.recipe(Form(any(dynamic.values())))
-    definitions, kernels = recipe.standing_alone(), _custom_ops(nodes)
+    kernels = _custom_ops(nodes)
     kernels += [x for each in program.objects.items() for x in definitions_of(*each, {"torch"})]
-    withheld = withheld_in([*definitions, *kernels])
-    globals_ = sendable(withheld)
+    writer = Writer(backend, nodes, mode, list(dynamic.values()), writes, kernels, program.objects)
+    globals_ = sendable(writer.withheld)
 
     def draft(seed: int, real: dict[str, Any]) -> Draft:
-        model = _model_source(program, values, dynamic, seed, real)
-
-        def problem() -> TorchProblem:
-            names: dict[str, Any] = {
-                "__name__": "repro",
-                "torch": torch,
-                "F": torch.nn.functional,
-                **program.objects,
-            }
-            names["stored"] = real
-            exec(model.replace(LOAD, "stored"), names)
-            module, calls = names["make"]()
-            return TorchProblem(module, [Call(args) for args in calls], None, backend.traits.stateless, mode)
-
-        def script(trial: Verdict, check: Check) -> str:
-            made, loads = problem(), {name: f'{LOAD}["{name}"]' for name in globals_ if name in real}
-            imports, helpers = written(definitions, loads)
-            imports += ["import torch", "from torch.utils._pytree import tree_leaves"]
-            imports += ["from typing import Any"] if mode.gradients else []
-            if "F." in model:
-                imports.append("import torch.nn.functional as F")
-            kernel_imports, own_ops = written(kernels, loads)
-            setting_imports, settings = changed_settings()
-            return render_script(
-                "torch.jinja",
-                trial,
-                [*check.tolerances, check.of_side_effects] if writes else check.tolerances,
-                backend,
-                nodes,
-                imports=imports + kernel_imports + setting_imports,
-                private=[x for x in nested_leaves([withheld, program.withheld]) if isinstance(x, str)],
-                model="\n\n\n".join(filter(None, ["\n".join(settings), *own_ops, model])),
-                build="\n\n\n".join([*helpers, _build_source(recipe, list(dynamic.values()))]),
-                on_a_gpu=any(each.is_cuda for each in values[0].values()),
-                example=next(at for at, call in enumerate(made.calls) if call is made.example()),
-                writes=writes,
-                is_seeded=mode.is_seeded,
-                backward=inspect.getsource(backward).strip() if mode.gradients else "",
-                values_file=VALUES_FILE if real else None,
-            )
-
-        return Draft(problem, script, partial(_save, real) if real else None)
+        return writer.draft(_model_source(program, values, dynamic, seed, real), real, program.withheld)
 
     for seed in range(SEEDS):
         yield draft(seed, {})
@@ -140,7 +165,7 @@ def _model_source(
 ) -> str:
     def make(name: str, call: int) -> str:
         key, tensor = _key(name, call, program), values[call][name]
-        source = _tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
+        source = tensor_source(tensor, f'real("{key}")' if key in real else None, seed)
         needs_grad = tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
         return f"{source}.requires_grad_()" if needs_grad else source
 
@@ -191,7 +216,7 @@ def _build_source(recipe: Recipe, dynamic: list[list[int]]) -> str:
     return recipe.as_a_function("build(model, args)", inputs)
 
 
-def _tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
+def tensor_source(tensor: torch.Tensor, values: str | None, seed: int) -> str:
     """An expression for a tensor with this one's shape, strides, dtype and range."""
     expanded = [size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     pick = tuple(slice(0, 1) if repeats else slice(None) for repeats in expanded)
