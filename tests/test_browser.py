@@ -44,7 +44,8 @@ def build():
     return Pool().eval(), (torch.randn(1, 6, 6),)"""
 NOTE_THE_CLOCK = r"""() => {
     window.clock = [];
-    setInterval(() => window.clock.push(...document.body.textContent.match(/\[ *\d+ s\] [a-z ]+/) || []), 200);
+    const line = () => document.body.textContent.match(/\[ *\d+ s\] [a-z ]+/) || [];
+    setInterval(() => window.clock.push(...line()), 200);
 }"""
 
 

@@ -39,13 +39,15 @@ FAULTS = r"""() => {
     };
     for (let node; node = walker.nextNode();) {
         if (!node.data.trim()) continue;
-        const ratio = luminance(getComputedStyle(node.parentElement).color) / luminance(ground(node.parentElement));
+        const parent = node.parentElement;
+        const ratio = luminance(getComputedStyle(parent).color) / luminance(ground(parent));
         if (Math.max(ratio, 1 / ratio) < 4.5) faults.push(`faint: ${node.data}`);
         for (const number of node.data.matchAll(/\b\d[\d.]*(e[-+]\d+)?\b/g)) {
             const range = new Range();
             range.setStart(node, number.index);
             range.setEnd(node, number.index + number[0].length);
-            if (new Set([...range.getClientRects()].map(x => x.top)).size > 1) faults.push(`broken: ${number[0]}`);
+            const lines = new Set([...range.getClientRects()].map(x => x.top));
+            if (lines.size > 1) faults.push(`broken: ${number[0]}`);
         }
     }
     for (const image of document.images) {

@@ -1,6 +1,8 @@
 """The real notebooks, on the workbench and on one older release."""
 
 import json
+import linecache
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +10,10 @@ import nbformat
 import pytest
 from conftest import OLDER, ROOT, results
 
-from firstbad.report.summary import load_runs
+from firstbad import Diagnosis, record
+from firstbad.judge.outcomes import shorten
+from firstbad.records import Culprit
+from firstbad.report.summary import load_runs, newest_report
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -51,12 +56,63 @@ def test_mixtral_is_clean_on_the_workbench(tmp_path):
     assert (run.outcome, run.fix_verified, list(run.curve)) == ("clean", None, ["0", "1", "2", "3"])
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "parameters", "outcome", "package"),
+    [
+        ("export_fake_kernel", ("-p", "device", "cpu", "-p", "whole_model", False), "crash", "torch"),
+        ("meta_tensor_longrope", (), "crash", ""),
+        ("tensorrt_sdpa_scale", ("-p", "tokens", 16), "wrong", ""),
+    ],
+)
+def test_a_stand_in_shows_its_bug_and_claims_no_more(name, parameters, outcome, package, tmp_path):
+    executed = papermill(ROOT / f"notebooks/{name}.ipynb", tmp_path / "out.ipynb", *parameters)
+    (run,) = load_runs(tmp_path / "out.ipynb")
+    assert (run.outcome, run.evidence, run.fix_verified, run.package) == (outcome, "stand-in", True, package)
+    assert f"is unproven on {run.stands_in_for}" in executed.cells[-1].outputs[-1].data["text/plain"]
+
+
 def test_the_gradient_of_a_minimum_is_mended_where_it_is_wrong(tmp_path):
     executed = papermill(ROOT / "notebooks/recomputed_minimum.ipynb", tmp_path / "out.ipynb")
     (run,) = load_runs(tmp_path / "out.ipynb")
     assert (run.outcome, run.fix_verified, pictures(executed)) == ("wrong", True, 1)
     assert max(run.curve.values()) > 1e-3
+
+
+def test_the_summary_says_that_the_sample_is_not_the_users(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "data", tmp_path / "data")
+    shutil.copytree(ROOT / "outputs/sample", tmp_path / "outputs/sample")
+    executed = papermill(ROOT / "notebooks/summary.ipynb", tmp_path / "summary.ipynb")
+    assert "These are not your runs" in executed.cells[2].outputs[0].data["text/markdown"]
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/stored/format1/report", tmp_path / "outputs/mine")
+    (tmp_path / "outputs/sample/results.json").touch()  # as a git pull would
+    assert newest_report(or_sample=True) == tmp_path / "outputs/mine"
+
+
+VERSIONS = {"torch": "1.0", "onnxruntime": "2.0"}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "stage", "said"),
+    [
+        ("error", None, "error Why. This says nothing of the bug, or of a fix."),
+        ("clean", None, "clean on onnxruntime 2.0 (live): Why. Nothing went wrong, so no fix is claimed."),
+        ("crash", "optimiser", "crash on onnxruntime 2.0 (live): Why. There is no proven fix."),
+        ("wrong", "exporter", "wrong on torch 1.0 (live): Why. There is no proven fix."),
+    ],
+)
+def test_the_closing_verdict_names_the_package_at_fault(outcome, stage, said, monkeypatch):
+    shown = {}
+    monkeypatch.setattr("firstbad.notebook.display", lambda data, raw: shown.update(data))
+    culprits = [Culprit("", [], None, stage=stage)] if stage else []
+    record(Diagnosis(outcome, "Why.", backend="onnxruntime", culprits=culprits, versions=VERSIONS))
+    assert shown["text/plain"] == said
+
+
+def test_a_cell_is_named_by_what_it_defines_where_its_number_is_unknown(monkeypatch):
+    file, lines = "/scratch/ipykernel_1/2.py", ["class A:\n", "    x = 1\n", "def b(): ...\n"]
+    monkeypatch.setitem(linecache.cache, file, (0, None, lines, file))
+    assert shorten(f"{file}:2") == "<cell with class A>:2"
 
 
 def test_a_pasted_model_gets_none_of_the_demos_settings(tmp_path):
@@ -74,7 +130,7 @@ def test_the_notebook_for_your_own_model(tmp_path):
     executed = papermill(ROOT / "notebooks/your_model.ipynb", tmp_path / "out.ipynb", "-p", "out", "saved")
     (run,) = load_runs(tmp_path / "out.ipynb")
     assert (run.outcome, run.fix_verified) == ("wrong", True)
-    assert "&lt;notebook cell&gt;:" in json.dumps(executed) and (tmp_path / "saved/repro.py").is_file()
+    assert "&lt;cell In[4]&gt;:" in json.dumps(executed) and (tmp_path / "saved/repro.py").is_file()
 
 
 def run_on_older(*notebooks, out):

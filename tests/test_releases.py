@@ -30,7 +30,7 @@ EXPECTED = {
     "export_fake_kernel": {"other": TORCH[:1], "crash": TORCH[1:]},
     "meta_tensor_longrope": {"crash": TORCH},
     "tensorrt_sdpa_scale": {"wrong": TORCH},
-    "recomputed_minimum": {"clean": ["2.5.1"], "wrong": TORCH[1:]},
+    "recomputed_minimum": {"clean": TORCH[:2], "wrong": TORCH[2:]},
 }
 
 TENSOR_SCALE = """import torch

@@ -102,11 +102,11 @@ def _draw(axes: Axes, column: int, row: int, tile: Tile) -> None:
     ground, ink = tile.colours
     axes.add_patch(Rectangle((column + 0.02, row + 0.04), 0.96, 0.92, color=ground))
     for down, text, size, weight in (
-        (0.22, tile.name, 8, "normal"),
+        (0.22, tile.name, 7.5, "normal"),
         (0.51, tile.outcomes, 14 if len(tile.counts) == 1 else 8, "bold"),
         (0.79, tile.note, 8, "normal"),
     ):
-        lines = plain(textwrap.fill(text, 25, max_lines=2, placeholder="…"))
+        lines = plain(textwrap.fill(text, 28, max_lines=2, placeholder="…"))
         axes.text(
             column + 0.5, row + down, lines, ha="center", va="center", color=ink, size=size, weight=weight
         )

@@ -113,7 +113,7 @@ class Table(pd.DataFrame):
             return shown, ""
         if shown.index.equals(self.index[: len(shown)]):
             return shown, f"The first {len(shown)} of {len(self)} rows."
-        return shown, f"{len(shown)} of {len(self)} rows: those that went wrong, and the nearest to them."
+        return shown, f"{len(shown)} of {len(self)} rows: the nearest to what went wrong."
 
     def __repr__(self) -> str:
         shown, note = self._shown()

@@ -112,7 +112,8 @@ def finding(runs: Sequence[Run]) -> str:
     tried = [run for run in runs if run.fix_verified is not None]
     for part in dict.fromkeys(run.stands_in_for for run in tried):
         these = [run for run in runs if run.outcome in BUG_SHOWED and run.stands_in_for == part]
-        share = f"in {sum(bool(run.fix_verified) for run in these)} of {len(these)} run{'s' if len(these) > 1 else ''}"
+        verified = sum(bool(run.fix_verified) for run in these)
+        share = f"in {verified} of {len(these)} {'runs' if len(these) > 1 else 'run'}"
         if part:
             sentences.append(f"the fix is verified on the stand-in, {share}, and is unproven on {part}")
         else:
