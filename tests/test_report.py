@@ -145,9 +145,9 @@ def test_only_a_crash_is_drawn_as_raised():
             x.get_text() for figure, _ in plots_for_a_page(runs) for x in figure.axes[0].get_yticklabels()
         ]
 
-    assert marks(run("clean"), run("wrong", "2.13.0")) == []
+    assert marks(run("clean"), run("crash", "2.13.0")) == []
     assert "raised" not in marks(run("clean"), run("wrong", "2.13.0", error=0.1))
-    assert "raised" in marks(run("clean"), run("crash", "2.13.0"))
+    assert "raised" in marks(run("clean", error=0.0), run("crash", "2.13.0"))
 
 
 def test_a_bisections_chart_has_each_outcome_on_the_row_of_its_release():

@@ -82,8 +82,8 @@ def plot_divergence(runs: Sequence[Run]) -> Plot:
 
 def plots_for_a_page(runs: Sequence[Run]) -> Iterator[tuple[Plot, str]]:
     """Each panel alone, so that a narrow page can stack them, with its title."""
-    if not any(map(_can_be_drawn, judged(runs))):
-        return
+    if all(run.error is None and run.fixed_error is None and not run.curve for run in judged(runs)):
+        return  # the tiles have said it all
     figures = []
     for draw in _panels(runs):
         figures.append(Plot(height=3.9))
