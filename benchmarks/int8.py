@@ -74,7 +74,7 @@ def restore() -> None:
 
     data, budget = nncf.Dataset(feeds), json.loads(Path("budget.txt").read_bytes())
     Path("out").mkdir()
-    onnx.save(nncf.quantize_with_accuracy_control(model, data, data, metric, budget), "out/mended.onnx")
+    onnx.save(nncf.quantize_with_accuracy_control(model, data, data, metric, max_drop=budget), "out/mended.onnx")
 
 
 if __name__ == "__main__":

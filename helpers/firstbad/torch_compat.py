@@ -114,6 +114,7 @@ def watching_dynamo(use: DynamoUse) -> Iterator[None]:
             use.graphs_run += 1
             return graph(*inputs)
 
+        vars(counted).pop("_torchdynamo_orig_callable", None)  # or torch 2.8 would call that in its place
         return counted
 
     def exceeding(*args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from firstbad.records import BUG_SHOWED, Outcome
 from firstbad.workers import Died
 
 Ending = Literal["raised", "died", "hung", "not run", "not built"]
+KERNEL = re.compile(r"while running (\w+) node")  # two fusions may fail in the same words
 NO_MEMORY = "There is not enough memory. Try smaller inputs, or a machine with more."
 # By a pattern of the exception's class and message.
 FAULTS_OF_THE_MACHINE = {
@@ -93,6 +94,7 @@ class Failure:
 
     def is_like(self, other: "Failure") -> bool:
         same_place = (self.kind, self.function) == (other.kind, other.function)
+        same_place &= KERNEL.findall(self.message) == KERNEL.findall(other.message)
         return same_place and SequenceMatcher(None, self.words, other.words, autojunk=False).ratio() >= 0.75
 
     def __str__(self) -> str:
