@@ -70,11 +70,13 @@ def restore() -> None:
         is_built = hasattr(candidate, "run")
         session = candidate if is_built else onnxruntime.InferenceSession(candidate.SerializeToString())
         each = errors(session, given, [wanted[id(feed)] for feed in given])
-        return -max(each), [-error for error in each]
+        return 1 - max(each), [1 - error for error in each]
 
     data, budget = nncf.Dataset(feeds), json.loads(Path("budget.txt").read_bytes())
     Path("out").mkdir()
-    onnx.save(nncf.quantize_with_accuracy_control(model, data, data, metric, max_drop=budget), "out/mended.onnx")
+    onnx.save(
+        nncf.quantize_with_accuracy_control(model, data, data, metric, max_drop=budget), "out/mended.onnx"
+    )
 
 
 if __name__ == "__main__":

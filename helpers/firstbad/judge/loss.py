@@ -10,6 +10,8 @@ from firstbad.judge.leaves import as_array
 
 LOST = 0.4  # docs/quantized.md says how this was set
 FEW = 16  # elements. The error of fewer is large by chance, so all calls are taken together
+WIPED, DWARFED = 0.8, 30  # a channel's relative error, and how many times larger another channel is
+WORTH_KEEPING = 0.1  # a probability that is smaller may rightly round to 0
 FEWEST_CLASSES = 8  # to tell a common offset from the answer
 
 
@@ -24,16 +26,23 @@ class Loss:
     changed: int = 0  # rows whose largest element is another one
     rows: int = 0
     mismatch: str = ""
+    wiped: float = 0.0  # the error of a small channel that is lost altogether
 
     @property
     def is_lost(self) -> bool:
-        return self.of_the_answer > LOST
+        return max(self.of_the_answer, self.wiped) > LOST
+
+    @property
+    def cost(self) -> float:
+        return max(self.error, self.wiped)
 
     def __str__(self) -> str:
         if self.mismatch:
             return f"{self.name} {self.mismatch}"
         words = f"{self.name} has a relative error of {self.error:.3g}"
-        if self.is_lost != (self.error > LOST):
+        if self.wiped:
+            words += f" ({self.wiped:.2g} in a small channel, which is wiped out)"
+        elif self.is_lost != (self.error > LOST):
             words += f" ({self.of_the_answer:.3g} without its {'offset' if self.is_lost else 'padding'})"
         top = f", and {self.changed} of {self.rows} top choices changed" if self.rows else ""
         return f"{words}, with cosine {self.cosine:.6g}{top}"
@@ -46,7 +55,7 @@ def loss_of(got: Sequence[Leaves], want: Sequence[Leaves], feeds: Sequence[Leave
         calls = [call for call, found in enumerate(want) if name in found]
         pairs = [(as_array(got[call].get(name, [[]])), as_array(want[call][name])) for call in calls]
         losses.append(_of_an_output(name, pairs, [feeds[call] if feeds else {} for call in calls]))
-    worst = max(losses, key=lambda each: each.error, default=Loss())
+    worst = max(losses, key=lambda each: each.cost, default=Loss())
     return replace(worst, of_the_answer=max((each.of_the_answer for each in losses), default=0.0))
 
 
@@ -61,9 +70,7 @@ def _of_an_output(name: str, calls: Sequence[tuple[np.ndarray, np.ndarray]], fee
         if got.shape != want.shape:
             return Loss(name, np.inf, np.inf, mismatch=f"has shape {got.shape}, not {want.shape}")
     if calls[0][1].dtype.kind != "f":
-        differing, size = sum(int((a != b).sum()) for a, b in calls), sum(b.size for _, b in calls)
-        share = differing / max(size, 1)
-        return Loss(name, share, share, mismatch=f"differs in {differing} of {size} elements")
+        return _of_integers(name, calls)
     calls = [_comparable(*each) for each in calls]
     if not all(np.isfinite(got).all() for got, _ in calls):
         return Loss(name, np.inf, np.inf, mismatch="has NaN or infinity where the reference has a number")
@@ -83,7 +90,36 @@ def _of_an_output(name: str, calls: Sequence[tuple[np.ndarray, np.ndarray]], fee
         float(got @ want / sizes) if sizes else float(not (got.any() or want.any())),
         sum(int((a.argmax(-1) != b.argmax(-1)).sum()) for a, b in in_rows),
         sum(b.size // b.shape[-1] for _, b in in_rows),
+        wiped=max(_wiped(*each) for each in answers),
     )
+
+
+def _of_integers(name: str, calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> Loss:
+    """The commonest value is the background, and ids that a top-k picks may come in any order."""
+    differing = 0
+    for got, want in calls:
+        rows = [x.reshape(-1, x.shape[-1]) for x in (got, want)] if want.ndim > 1 and want.size else []
+        is_a_pick = rows and want.dtype.kind in "iu" and 1 < want.shape[-1] <= want.max() / 2
+        if is_a_pick and np.diff(np.sort(rows[1])).all():
+            differing += sum(len(np.setdiff1d(b, a)) for a, b in zip(*rows, strict=True))
+        else:
+            differing += int((got != want).sum())
+    counts = np.unique(np.concatenate([want.ravel() for _, want in calls]), return_counts=True)[1]
+    size, others = int(counts.sum()), int(counts.sum() - counts.max(initial=0))
+    share = differing / max(others, min(size, FEW), 1)
+    words = f"differs in {differing} of {size} elements, of which {others} are not its commonest value"
+    return Loss(name, share, share, mismatch=words)
+
+
+def _wiped(got: np.ndarray, want: np.ndarray) -> float:
+    """The error of a channel that is lost beside far larger ones, as scores are beside boxes. Or 0."""
+    for axis in (axis for axis, length in enumerate(want.shape) if length > 1 and want.size >= FEW * length):
+        ours, theirs = (np.moveaxis(x, axis, 0).reshape(want.shape[axis], -1) for x in (got, want))
+        errors, sizes = (np.linalg.norm(x, axis=1) for x in (ours - theirs, theirs))
+        is_hidden = (sizes * DWARFED < sizes.max()) & (abs(theirs).max(axis=1) > WORTH_KEEPING)
+        if (lost := is_hidden & (errors > WIPED * sizes)).any():
+            return float((errors[lost] / sizes[lost]).max())
+    return 0.0
 
 
 def _worst_call(calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:

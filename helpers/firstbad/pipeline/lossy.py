@@ -37,6 +37,7 @@ BACKENDS_SHARE = 3  # times the file's own loss. A backend that loses more is ju
 STANDS_OUT, LEAST_TO_BLAME = 3, 0.05  # times all the cheaper layers together, and as a relative error
 FEW_KEPT = 6  # with no more than this, each is tried as a spare
 MOST_PROOFS = 12
+UNFELT, BEYOND_THE_WHOLE = 1e-5, 10  # a layer's cost, as it is and as a multiple of the file's loss
 NEEDS_INPUTS = "The made-up inputs leave the range that this file was converted for. Pass --inputs."
 HOLDS_WEIGHTS = f"{MENDED} holds your weights. Leave it out if you share the folder."
 
@@ -96,7 +97,14 @@ class Lossy(Compiled):
         tell(f"checking {len(layers.lossy)} layers against their types and scales")
         checks = _in_threads(lambda layer: expected_loss.check(layers, layer, self.exact), layers.lossy)
         self.checks = dict(zip(layers.lossy, checks, strict=True))
-        self.faulty = [layer for layer, check in self.checks.items() if check.is_a_fault]
+        # One that the outputs never feel, or that would do far more harm than is seen, is a bad pair.
+        most = BEYOND_THE_WHOLE * max(self.loss.cost, self.loss.of_the_answer)
+        self.faulty = [
+            layer
+            for layer, check in self.checks.items()
+            if check.is_a_fault
+            and UNFELT < loss_of([self._outputs(0, [layer], self.exact)], self.want[:1]).cost <= most
+        ]
 
     def _outputs(self, call: int, lossy: Collection[Layer], in_float: Values | None = None) -> Leaves:
         try:
@@ -112,7 +120,7 @@ class Lossy(Compiled):
 
     def _share(self, loss: Loss) -> float:
         """Of what is allowed."""
-        return (loss.error if self.request.budget else loss.of_the_answer) / self.limit
+        return max(loss.error if self.request.budget else loss.of_the_answer, loss.wiped) / self.limit
 
     def _is_good(self, loss: Loss) -> bool:
         return self._share(loss) <= 1
@@ -156,7 +164,7 @@ class Lossy(Compiled):
 
         def cost(layer: Layer) -> float:
             got = [self._outputs(call, [layer], exact[call]) for call in calls]
-            return loss_of(got, self.want[: len(calls)]).error
+            return loss_of(got, self.want[: len(calls)]).cost
 
         self.costs = dict(zip(layers.lossy, _in_threads(cost, layers.lossy), strict=True))
         self.ranking = sorted(self.costs, key=lambda layer: -self.costs[layer])
@@ -181,7 +189,8 @@ class Lossy(Compiled):
         ]
 
     def _why(self, layer: Layer) -> str:
-        if (check := self.checks[layer]).is_a_fault:
+        if layer in self.faulty:
+            check = self.checks[layer]
             return f"a fault: it is off by {check.unexplained:.2g}, and rounding explains {check.allowed:.2g}"
         return self.reason(layer)
 
@@ -267,7 +276,8 @@ class Lossy(Compiled):
             if len(self.kept) == len(self.ranking):
                 break
             self.kept = self._with_more(self._share(loss))
-        return found
+        least = f"Even with {len(self.kept)} of {len(self.costs)} layers in float, {loss}."
+        return replace(found, notes=[*found.notes, least])
 
     def _workaround(self, got: Sequence[Leaves], loss: Loss) -> Workaround:
         kept = [layer for layer in self.layers.lossy if layer in self.kept]

@@ -9,11 +9,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx.version_converter
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from firstbad.search.contracts import Node
-from firstbad.subjects.onnx.net import Net, every_node
+from firstbad.search.contracts import Node, inputs_of
+from firstbad.subjects.onnx.net import Net, Port, every_node
 from firstbad.subjects.onnx.unoptimised import Feed, Part
 
 NARROW = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
@@ -21,6 +22,9 @@ ROUNDS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast"}
 FEW_BITS = re.compile("MatMulNBits|MatMulBnb4|GatherBlockQuantized")
 DYNAMIC = re.compile("DynamicQuantize.*")
 IN_INTEGERS = re.compile("QLinear.*|QGemm")  # these quantise their own results
+INTEGER_PRODUCTS = re.compile(
+    "MatMulInteger.*|DynamicQuantize(MatMul|LSTM)|QLinear(Conv|MatMul)|QGemm|QAttention"
+)
 ADDED = " (added)"  # ends the name of a node that `spelt_out` puts in
 
 
@@ -41,6 +45,16 @@ def conversions_in(net: Net) -> set[str]:
     if not found and ("DequantizeLinear" in ops or any(_casts_a_weight(x, net) for x in protos)):
         found.add("8-bit weights")
     return found
+
+
+def added_conversions(net: Net, reference: Net) -> list[str]:
+    """Those that make it coarser than a reference, which may have some layers converted itself."""
+
+    def narrow_weights(each: Net) -> int:
+        return sum(x.size for x in each.weights.values() if x.itemsize <= 2 and x.dtype.kind != "b")
+
+    ours, theirs = conversions_in(net), conversions_in(reference)
+    return sorted(ours - theirs or (ours if narrow_weights(net) > 1.01 * narrow_weights(reference) else ()))
 
 
 def _casts_a_weight(proto: onnx.NodeProto, net: Net) -> bool:
@@ -119,6 +133,20 @@ def renamed(proto: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
     return copy
 
 
+def at_opset(net: Net, version: int, tag: str) -> Net:
+    """`tag` starts the name of each value that this adds."""
+    if net.opsets.get("", version) == version:
+        return net
+    known = {name for node in net.nodes for name in (*node.reads, *node.makes)}
+    ports = {name: Port.of(net.weights[name]) for name in known if name in net.weights}
+    outside = {name: Port(TensorProto.FLOAT, None) for name in inputs_of(net.nodes)} | {**net.inputs} | ports
+    graph = onnx.version_converter.convert_version(replace(net, inputs=outside).proto(), version).graph
+    added = {x: f"{tag}{x}" for y in graph.node for x in (*y.input, *y.output) if x and x not in known}
+    weights = {added.get(x.name, x.name): onnx.numpy_helper.to_array(x) for x in graph.initializer}
+    protos, opsets = [renamed(each, added) for each in graph.node], {**net.opsets, "": version}
+    return replace(net, protos=protos, weights={**net.weights, **weights}, opsets=opsets)
+
+
 def alone(net: Net, nodes: Sequence[Node]) -> Net:
     weights = {name: net.weights[name] for node in nodes for name in node.reads if name in net.weights}
     return replace(net, protos=[net.protos[node.index] for node in nodes], weights=weights, declared={})
@@ -160,6 +188,17 @@ def without_quantisers(net: Net) -> Net:
             proto = make_node("Identity", first.input[:1], proto.output)
         protos.append(proto)
     return replace(net, protos=protos)
+
+
+def unsigned(net: Net) -> Net:
+    """The same numbers in uint8. On a CPU without VNNI, integer kernels saturate on signed weights."""
+    weights = dict(net.weights)
+    for proto in (each for each in net.protos if INTEGER_PRODUCTS.fullmatch(each.op_type)):
+        signed = [name for name in proto.input if name in weights and net.weights[name].dtype == np.int8]
+        has_signed_inputs = IN_INTEGERS.fullmatch(proto.op_type) and proto.input[2] in signed
+        if len(signed) > 1 and not has_signed_inputs:  # the weights, and their zero point
+            weights |= {name: (net.weights[name].astype(np.int16) + 128).astype(np.uint8) for name in signed}
+    return replace(net, weights=weights) if any(weights[x] is not y for x, y in net.weights.items()) else net
 
 
 class LossyPart:

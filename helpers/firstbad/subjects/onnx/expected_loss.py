@@ -1,18 +1,19 @@
 """Is a lossy layer's error what its type and scales explain? And if it is large, why?
 
 The layer is run without its rounding of activations. What is left must be no farther from the reference than
-the reference gets from itself, once its weights are rounded as coarsely as the layer holds them.
+rounding explains: that of its own integers, and that of the reference's other weights and its inputs.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from firstbad.judge.expected import MASKED
-from firstbad.judge.loss import FEW, distance
+from firstbad.judge.loss import distance
 from firstbad.search.contracts import needed
 from firstbad.subjects.onnx.conversions import (
     ADDED,
@@ -25,6 +26,7 @@ from firstbad.subjects.onnx.conversions import (
     attribute,
     is_float,
     narrow_types,
+    unsigned,
     widened,
     without_quantisers,
 )
@@ -33,8 +35,10 @@ from firstbad.subjects.onnx.net import Net
 from firstbad.subjects.onnx.unoptimised import Part
 
 LEAST = 2e-3  # a converter may also swap in a near function, such as GELU by tanh
-TIMES, TIMES_FOR_A_FEW = 3.0, 10.0
+TIMES, TIMES_FOR_A_FEW, MANY = 2.0, 6.0, 256  # times the noise, for a result of many elements or of few
+DRAWS = 6
 CLAMPED = (1e-7, 1e4)  # some converters to float16 hold each weight's size between these
+SATURATION = "saturation: this CPU overflows on signed 8-bit weights. Convert with reduce_range, or unsigned"
 OUTLIER = 20  # times the typical channel
 
 
@@ -50,40 +54,45 @@ class Check:
 
 
 def check(layers: Layers, layer: Layer, exact: Values) -> Check:
-    want = {name: exact[name] for name in layer.outputs if isinstance(exact[name], np.ndarray)}
-    got = layers.run_lossy(layer, exact)
-    if (error := _distance(got, want)) <= LEAST:
-        return Check(error)
-    part = layers.lossy_parts[layer]
+    want = {name: as_wide(exact[name]) for name in layer.outputs if isinstance(exact[name], np.ndarray)}
+    if not want:
+        return Check(0.0)
+    got, part = layers.run_lossy(layer, exact), layers.lossy_parts[layer]
+    distances = partial(_distances, want, [1] if "Conv" in layer.main.op else [-1])
+    if (errors := distances(got, want)).max() <= LEAST:
+        return Check(errors[0])
+    feed = {name: as_wide(exact[name]) for name in part.inputs}
     net = widened(without_quantisers(part.net))
-    net = alone(net, needed(net.nodes, layer.outputs, always=lambda _: False))
-    bare = got
-    if net.protos != part.net.protos or narrow_types(part.net, got.values()):
-        bare = Part(net, net.nodes, layer.outputs).run({name: as_wide(exact[name]) for name in part.inputs})
-    left = _distance(bare, want)
-    # A converter may shift a bias, to make up for the mean error of its quantisers.
-    made_up_for = (
-        0.0 if narrow_types(part.net, got.values()) else min(_distance(got, {x: bare[x] for x in want}), 0.1)
-    )
-    times = TIMES if min(each.size for each in want.values()) >= 4 * FEW else TIMES_FOR_A_FEW
-    allowed = LEAST + made_up_for
-    for seed in range(3):
-        if left <= allowed:
-            return Check(error)
-        noise = _distance(_with_rounding(layers, layer, net, exact, seed), want)
-        allowed = max(allowed, times * noise + made_up_for)
-    if left > allowed:  # a converter may have rescaled the weights, and then the reference's are no guide
-        moved = _with_integers_moved(net)
-        feed = {name: as_wide(exact[name]) for name in part.inputs}
-        noise = _distance(Part(moved, moved.nodes, layer.outputs).run(feed), {x: bare[x] for x in want})
-        allowed = max(allowed, times * noise + made_up_for)
-    return Check(error, left, allowed) if left > allowed else Check(error)
+    net = unsigned(alone(net, needed(net.nodes, layer.outputs, always=lambda _: False)))
+    bare = Part(net, net.nodes, layer.outputs).run(feed)
+    left = distances(bare, want)
+    # A converter to integers may shift a bias, to make up for the mean error of its quantisers.
+    is_static = any(each.op_type == "QuantizeLinear" for each in part.net.protos)
+    least = allowed = LEAST + (np.minimum(distances(got, bare), 0.1) if is_static else np.zeros(2))
+    times = TIMES if min(each.size for each in want.values()) >= MANY else TIMES_FOR_A_FEW
+    for seed in range(DRAWS):
+        if (left <= allowed).all():
+            break
+        moved = _with_integers_moved(net, seed)
+        of_matrices = distances(Part(moved, moved.nodes, layer.outputs).run(feed), bare)
+        of_the_rest = distances(_with_rounding(layers, layer, net, exact, seed), want)
+        allowed = np.maximum(allowed, times * np.hypot(of_matrices, of_the_rest) + least - LEAST)
+    worst = int((left > allowed).argmax())
+    return Check(errors[0], left[worst], allowed[worst]) if (left > allowed).any() else Check(errors[0])
 
 
-def _distance(got: Values, want: Values) -> float:
-    return max(
-        (distance(np.asarray(got[name]), np.asarray(as_wide(x))) for name, x in want.items()), default=0.0
-    )
+def _distances(like: Values, axes: Sequence[int], got: Values, want: Values) -> np.ndarray:
+    """The relative error as it is, and with the largest channels scaled down, since those hide the rest."""
+    found = [(0.0, 0.0)]
+    for name, value in like.items():
+        ours, theirs, scale = as_wide(np.asarray(got[name])), as_wide(np.asarray(want[name])), np.float32(1)
+        if is_float(value) and value.ndim > 1 and value.size and ours.shape == theirs.shape == value.shape:
+            others = tuple({*range(value.ndim)} - {axis % value.ndim for axis in axes})
+            peaks = np.where(value > MASKED, abs(value), 0).max(others, keepdims=True)
+            scale = np.maximum(peaks / (OUTLIER / 4 * np.median(peaks[peaks > 0]) if peaks.any() else 1), 1)
+        plain = distance(ours, theirs)
+        found.append((plain, distance(ours / scale, theirs / scale) if scale.max() > 1 else plain))
+    return np.max(found, axis=0)
 
 
 def _with_rounding(layers: Layers, layer: Layer, bare: Net, exact: Values, seed: int) -> Values:
@@ -111,14 +120,34 @@ def _with_rounding(layers: Layers, layer: Layer, bare: Net, exact: Values, seed:
     return found
 
 
-def _with_integers_moved(net: Net) -> Net:
+def _matrices(net: Net) -> dict[str, int]:
+    """The matrices of integers, each with the bits of the numbers that are packed in it, or 0."""
+    packed = {x.input[int("MatMul" in x.op_type)]: x for x in net.protos if FEW_BITS.fullmatch(x.op_type)}
+    zero_points = {x for y in net.protos if y.op_type == "DequantizeLinear" for x in y.input[2:]}
+    zero_points |= {x for y in packed.values() for x in y.input[3:]}
+    return {
+        name: attribute(packed[name], "bits", 4) if name in packed and weight.dtype == np.uint8 else 0
+        for name, weight in net.weights.items()
+        if "int" in weight.dtype.name and weight.itemsize <= 2 and name not in zero_points
+        if weight.ndim > 1 or name in packed
+    }
+
+
+def _with_integers_moved(net: Net, seed: int) -> Net:
     """One in twelve moves by a step, which is as much noise as rounding to them made."""
-    random, weights = np.random.default_rng(0), dict(net.weights)
-    is_packed = any(FEW_BITS.fullmatch(each.op_type) for each in net.protos)
-    for name, weight in net.weights.items():
-        if weight.ndim > 1 and weight.dtype in (np.int8, np.uint8) and not is_packed:
-            steps = random.choice([-1, 0, 1], weight.shape, p=[1 / 24, 11 / 12, 1 / 24])
-            weights[name] = (weight + steps).clip(weight.min(), weight.max()).astype(weight.dtype)
+    random, weights = np.random.default_rng(seed), dict(net.weights)
+
+    def moved(numbers: np.ndarray, low: int, high: int) -> np.ndarray:
+        draws = random.integers(0, 24, numbers.shape, np.int8)
+        return (numbers.astype(np.int32) + (draws == 0) - (draws == 1)).clip(low, high)
+
+    for name, bits in _matrices(net).items():
+        weight, limits, most = weights[name], ml_dtypes.iinfo(weights[name].dtype), 2**bits - 1
+        if bits:
+            parts = [moved(weight >> shift & most, 0, most) << shift for shift in range(0, 8, bits)]
+        weights[name] = np.asarray(sum(parts) if bits else moved(weight, limits.min, limits.max)).astype(
+            weight.dtype
+        )
     return replace(net, weights=weights)
 
 
@@ -130,15 +159,14 @@ def _views_of(name: str, net: Net) -> set[str]:
 
 
 def _as_stored(weight: np.ndarray, lossy: Net, random: Any) -> np.ndarray:
-    """As coarse as the lossy layer's, with one scale for all. A scale for each channel can only be finer."""
-    if not (is_float(weight) and weight.size):
+    """As coarse as the lossy layer's. Its matrices of integers are moved in that layer itself."""
+    if not (is_float(weight) and weight.size) or (weight.ndim > 1 and _matrices(lossy)):
         return weight
     alike = [each for each in lossy.weights.values() if each.size == weight.size]
     if any(each.dtype == weight.dtype and np.array_equal(each, weight) for each in alike):
         return weight
     integers = [x for x in alike if "int" in x.dtype.name and x.itemsize < 8 and x.min() != x.max()]
     floats = [x.dtype for x in alike if "float" in x.dtype.name and x.itemsize < weight.itemsize]
-    bits = [attribute(x, "bits", 4) for x in lossy.protos if FEW_BITS.fullmatch(x.op_type)]
     if integers:
         return _in_steps(weight, min(max(int(x.max()), 0) - min(int(x.min()), 0) for x in integers), random)
     if floats:
@@ -147,10 +175,8 @@ def _as_stored(weight: np.ndarray, lossy: Net, random: Any) -> np.ndarray:
         if random and dtype == np.float16:
             weight = np.sign(weight) * abs(weight).clip(*CLAMPED)
         return as_type(as_type(weight / (scale or 1), dtype), weight.dtype) * (scale or 1)
-    if bits and weight.ndim > 1:
-        return _in_steps(weight, 2 ** min(bits) - 1, random)
-    is_packed = any("int8" in each.dtype.name for each in lossy.weights.values())
-    return _in_steps(weight, 127, random) if is_packed and not bits else weight
+    is_quantised = any("int8" in each.dtype.name and each.size == 1 for each in lossy.weights.values())
+    return _in_steps(weight, 127, random) if is_quantised and weight.size == 1 else weight
 
 
 def _in_steps(values: np.ndarray, count: int, random: Any) -> np.ndarray:
@@ -182,6 +208,14 @@ def reason(layers: Layers, layer: Layer, exact: Values) -> str:
         )
         if found := _out_of_float16([each for each in values if is_float(each) and each.size]):
             return found
+    if (other := unsigned(net)) is not net:
+        feed = {name: exact[name] for name in layers.lossy_parts[layer].inputs}
+        distances = partial(_distances, want := {x: exact[x] for x in floats if x in got}, [-1])
+        if (
+            2 * distances(Part(other, other.nodes, layer.outputs).run(feed), want)[0]
+            < distances(got, want)[0]
+        ):
+            return SATURATION
     return next(_of_integers(layers, layer, net, exact), "")
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from graphlib import TopologicalSorter
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 from onnx.helper import make_node, np_dtype_to_tensor_dtype
 
 from firstbad.search.contracts import Node, inputs_of, module_of, needed
-from firstbad.subjects.onnx.conversions import ADDED, ROUNDS, LossyPart, as_type, is_float, renamed
+from firstbad.subjects.onnx.conversions import ADDED, ROUNDS, LossyPart, as_type, at_opset, is_float, renamed
 from firstbad.subjects.onnx.net import VIEWS, Net, reads_of
 from firstbad.subjects.onnx.pairing import PRODUCTS, Pairing
 from firstbad.subjects.onnx.unoptimised import Part
@@ -123,8 +123,10 @@ class Layers:
         if not last.is_lossy:
             return not step.is_lossy
         activations = {x for x in self._reads(step) if self.pairs[x] in self.pairing.activations}
-        if activations.isdisjoint(last.makes) or PRODUCTS.fullmatch(step.main.op) or not step.theirs:
+        if activations.isdisjoint(last.makes) or PRODUCTS.fullmatch(step.main.op):
             return False
+        if not step.theirs:
+            return all(node.op in ROUNDS for node in step.ours)  # of an output
         if activations <= {*last.makes} and step.main.op in {*FOLLOWERS, "Add"}:
             return True
         return step.is_lossy and bool(step.module) and step.module == last.module
@@ -154,32 +156,38 @@ class Layers:
 
     def mended(self, kept: Collection[Layer]) -> Net:
         """The file with those layers as the reference has them."""
-        protos: list[onnx.NodeProto] = []
-        weights = dict(self.model.weights)
+        taken = "".join(name for proto in self.model.protos for name in (*proto.input, *proto.output))
+        tag = next(tag for tag in (f".float{'_' * times}" for times in count()) if tag not in taken)
+        restored: list[onnx.NodeProto] = []
+        weights: dict[str, np.ndarray] = {}
         in_float: dict[str, str] = {}  # a kept layer's results, before they are narrowed for the others
-        for number, layer in enumerate(self.all):
-            if layer not in kept:
-                continue
-            own = [name for node in layer.theirs for name in (*node.makes, *node.reads)]
-            names = {x: f"{x}.float" if x in self.reference.weights else f"{x}.float{number}" for x in own}
+        for number, layer in enumerate(each for each in self.all if each in kept):
+            inputs = self.float_parts[layer].inputs
+            own = [*inputs, *(name for node in layer.theirs for name in (*node.makes, *node.reads))]
+            names = {x: f"{x}{tag}{'' if x in self.reference.weights else number}" for x in own}
             weights |= {names[x]: self.reference.weights[x] for x in own if x in self.reference.weights}
-            for name in self.float_parts[layer].inputs:
-                source = layer.sources[name]
-                names[name] = f"{name}.float{number}"
+            for name, source in ((each, layer.sources[each]) for each in inputs):
                 wide = None if source in in_float else self._wide.get(source)
-                protos.append(_handing_on(in_float.get(source, source), names[name], wide))
+                restored.append(_handing_on(in_float.get(source, source), names[name], wide))
             for node in layer.theirs:
-                protos.append(renamed(self.reference.protos[node.index], names))
-                protos[-1].name = f"{protos[-1].name or node.op}.float{number}.{node.index}"
+                restored.append(proto := renamed(self.reference.protos[node.index], names))
+                proto.name = f"{proto.name or node.op}{tag}{number}.{node.index}"
             for name in layer.outputs:
-                in_float[name] = names.get(self.pairs[name], self.pairs[name])
-                protos.append(_handing_on(in_float[name], name, self.pairing.narrow.get(name)))
-        protos += [x for x in self.model.protos if in_float.keys().isdisjoint(x.output)]
-        return _tidied(replace(self.model, protos=protos, weights=weights, opsets=self._opsets), in_float)
-
-    @cached_property
-    def _opsets(self) -> dict[str, int]:
-        return {**self.reference.opsets, **self.model.opsets}
+                in_float[name] = names[self.pairs[name]]
+                restored.append(_handing_on(in_float[name], name, self.pairing.narrow.get(name)))
+        # An operation's form depends on the opset, so both sides are brought to the later one.
+        version = max(net.opsets.get("", 1) for net in (self.model, self.reference))
+        ours = at_opset(self.model, version, f"{tag}.ours")
+        theirs = replace(self.reference, protos=restored, weights=weights, inputs={}, outputs=[*in_float])
+        theirs = at_opset(theirs, version, f"{tag}.theirs")
+        whole = replace(
+            ours,
+            protos=[*theirs.protos, *(x for x in ours.protos if in_float.keys().isdisjoint(x.output))],
+            weights={**ours.weights, **theirs.weights},
+            opsets={**theirs.opsets, **ours.opsets},
+            ir_version=max(ours.ir_version, theirs.ir_version),
+        )
+        return _tidied(whole, in_float)
 
     def names_of(self, layer: Layer) -> list[str]:
         """As a converter takes them, to leave the layer alone."""
@@ -218,6 +226,8 @@ def _tidied(net: Net, restored: Collection[str]) -> Net:
         while same[name] in same:
             same[name] = same[same[name]]
     protos = [renamed(each, same) for each in net.protos if each.output[0] not in same]
+    for proto in protos:
+        proto.name = proto.name.replace(ADDED, ".added")
     places = {name: at for at, proto in enumerate(protos) for name in proto.output if name}
     sorter = TopologicalSorter(
         {at: [places[x] for x in reads_of(y) if x in places] for at, y in enumerate(protos)}

@@ -17,7 +17,7 @@ from firstbad.judge.outcomes import Failure
 from firstbad.search.contracts import Backend, Draft, Given, Graph, Node, inputs_of, needed
 from firstbad.search.recipe import Form
 from firstbad.subjects.onnx import onnx_repro
-from firstbad.subjects.onnx.conversions import NARROW, as_type, conversions_in, is_float
+from firstbad.subjects.onnx.conversions import NARROW, added_conversions, as_type, is_float
 from firstbad.subjects.onnx.feeds import fitted, in_words, made_up
 from firstbad.subjects.onnx.net import Net, Port, every_node
 from firstbad.subjects.onnx.onnx_problem import OnnxProblem
@@ -49,7 +49,7 @@ class OnnxModel(OnnxProblem):
                 f"The file takes {list(net.inputs)} and returns {net.outputs}, but the reference takes "
                 f"{list(theirs.inputs)} and returns {theirs.outputs}. Give one of the same model."
             )
-        self.conversions = sorted(conversions_in(net) - conversions_in(theirs))  # those that lose digits
+        self.conversions = added_conversions(net, theirs)
         self.is_made_up = given is None
         self.their_inputs = inputs = pair_ports(list(net.inputs), list(theirs.inputs))
         if self.conversions:  # inputs in the reference's dtype suit both

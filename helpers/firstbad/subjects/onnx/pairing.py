@@ -24,6 +24,7 @@ PRODUCTS = re.compile(r".*(MatMul|Gemm|Conv(?!ert)|Einsum|Attention|LSTM|GRU|RNN
 SIZES = ("Shape", "Size")
 EXACT, NEAR = 1e-5, 0.3  # relative errors. A pair that is not near needs the next pair to vouch for it
 AS_GOOD = 1.3  # times the least error
+STEPS_AHEAD = 6
 FARTHEST = 120  # nodes of the reference that one step of the model may stand for
 
 
@@ -177,7 +178,8 @@ class Pairing:
         self._unpaired |= results
         return results
 
-    def _partner(self, name: str, value: Any) -> str | None:
+    def _candidates(self, name: str, value: Any) -> dict[str, float]:
+        """With the error of each."""
         nodes = self._since_the_last_pair(name)
         kinds, errors = self.ours.next_kinds(name), {}
         for each in self._within_reach(nodes):
@@ -190,9 +192,31 @@ class Pairing:
                         errors[each] = error
             elif fits and (is_namesake or value is None):
                 errors[each] = np.inf
-        if not errors:
+        return errors
+
+    def _agrees_later(self, name: str, error: float) -> bool:
+        """Two exporters may take the same steps in another order, and differ only on the way."""
+        before = dict(self._unpaired)
+        try:
+            for _ in range(STEPS_AHEAD):
+                reader = next(iter(self.ours.readers[name]), None)
+                if not reader or _products(self._since_the_last_pair(name := reader.makes[0])):
+                    return False
+                if (
+                    min(self._candidates(name, self._run(reader).get(name)).values(), default=1)
+                    < min(error, NEAR) / 10
+                ):
+                    return True
+            return False
+        finally:
+            self._unpaired = before
+
+    def _partner(self, name: str, value: Any) -> str | None:
+        if not (errors := self._candidates(name, value)):
             return None
-        least = min(errors.values())
+        nodes, least = self._since_the_last_pair(name), min(errors.values())
+        if least > NEAR / 10 and self._agrees_later(name, least):
+            return None
         good = [x for x, error in errors.items() if least > NEAR or error <= AS_GOOD * least + EXACT]
         if name not in good and least > NEAR:  # with no values to go by, a product must stand for a product
             start = self.pairs.values()
