@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
-from onnx_hosts import node, port, verdict
+from onnx_hosts import node, port, verdict, write
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -200,7 +200,12 @@ def test_a_tight_budget_is_met_on_calls_that_were_held_back(tmp_path, kind, budg
 
 @pytest.mark.parametrize(
     ("kind", "weight", "factor"),
-    [("dynamic", "w5_scale", 1.1), ("qdq", "w5_scale", 1.15), ("float16", "w5", 1.01)],
+    [
+        ("dynamic", "w5_scale", 1.1),
+        ("qdq", "w5_scale", 1.1),
+        ("4 bits", "w5_scales", 1.3),
+        ("float16", "w5", 1.01),
+    ],
 )
 def test_a_fault_is_told_from_the_loss_even_within_the_budget(tmp_path, kind, weight, factor):
     def spoil(model):
@@ -209,7 +214,7 @@ def test_a_fault_is_told_from_the_loss_even_within_the_budget(tmp_path, kind, we
 
     path, original = converted(tmp_path, kind)
     edit(path, spoil)
-    found = diagnose(path, FEEDS, reference=original, budget=0.3, progress=False)
+    found = diagnose(path, FEEDS, reference=original, budget=0.9, progress=False)
     assert (found.outcome, modules(found), found.stage) == ("wrong", ["body.fc5"], "model file"), found
     assert found.workaround.verified
     assert found.save(tmp_path / "out").with_name("issue.md").exists()
@@ -257,3 +262,65 @@ def test_padding_and_a_common_offset_do_not_decide_whether_the_answer_is_lost():
     assert loss_of(*in_padding).is_lost and not loss_of(*in_padding, [{"attention_mask": mask}]).is_lost
     shifted = loss_of([{"y": want + noise - 100}], [{"y": want - 100}])
     assert shifted.error < 0.03 and shifted.is_lost
+
+
+def test_a_lost_mask_and_scores_wiped_out_beside_boxes_are_lost_answers():
+    draw = np.random.default_rng(0)
+    mask, boxes = draw.random((32, 32)) < 0.1, draw.random((32, 8)) * [640, 640, 640, 640, 1, 1, 1, 1]
+    assert loss_of([{"y": np.zeros_like(mask)}], [{"y": mask}]).is_lost
+    assert loss_of([{"y": np.rint(boxes / 2.5) * 2.5}], [{"y": boxes}]).is_lost
+    chances = draw.dirichlet(np.full(100, 0.02), 32)
+    assert not loss_of([{"y": np.rint(chances * 255) / 255}], [{"y": chances}]).is_lost
+
+
+def test_picked_ids_count_in_any_order_and_a_sorting_does_not():
+    order = np.random.default_rng(0).permuted(np.tile(np.arange(100), (4, 1)), axis=1)
+    assert loss_of([{"y": order[:, 9::-1]}], [{"y": order[:, :10]}]).error == 0
+    assert loss_of([{"y": order[:, ::-1]}], [{"y": order}]).is_lost
+
+
+def test_a_large_channel_hides_no_fault_in_the_others(tmp_path):
+    path, original = converted(tmp_path, "dynamic", outlier=300, per_channel=True)
+
+    def swap(model):
+        held = next(each for each in model.graph.initializer if each.name == "w3_quantized")
+        held.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(held)[:, [1, 0, *range(2, WIDTH)]], held.name)
+        )
+
+    edit(path, swap)
+    found = diagnose(path, FEEDS, reference=original, locate_only=True, progress=False)
+    assert [each.module for each in found.culprits if each.stage == "model file"] == ["body.fc3"]
+
+
+@pytest.mark.parametrize("kind", ["operators", "qdq", "all float16"])
+def test_a_mended_file_can_be_mended_again_and_serve_as_a_reference(tmp_path, kind):
+    path, original = converted(tmp_path, kind)
+    again = tmp_path / "again.onnx"
+    for source in (path, again):
+        budget = 0.7 * plain_error(source, original)
+        again.write_bytes(
+            diagnose(source, FEEDS, reference=original, budget=budget, progress=False).mended["mended.onnx"]
+        )
+        assert plain_error(again, original) <= budget
+    assert verdict(path, FEEDS, reference=again).outcome == "clean"
+
+
+def test_the_same_steps_in_another_order_and_opset_are_no_fault(tmp_path):
+    weights = {
+        "w": np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32),
+        "half": np.float32(0.5),
+    }
+    first, last = (
+        [node("MatMul", ["x", "w"], ["a"]), node("Erf", ["a"], ["e"])],
+        [node("MatMul", ["g", "w"], ["y"])],
+    )
+    one = [node("Mul", ["a", "e"], ["m"]), node("Mul", ["m", "half"], ["g"])]
+    other = [node("Mul", ["e", "half"], ["m"]), node("Mul", ["a", "m"], ["g"])]
+    ours, original = (
+        write(tmp_path, first + x + last, [port("x", ["n", WIDTH])], **weights) for x in (one, other)
+    )
+    edit(ours, lambda model: setattr(model.opset_import[0], "version", 13))
+    CONVERTERS["dynamic"](ours, path := tmp_path / "lossy.onnx")
+    found = diagnose(path, FEEDS, reference=original, budget=1e-3, progress=False)
+    assert found.is_a_loss and found.workaround.verified and len(found.table) <= 3, found

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import random
 import subprocess
 import sys
 
@@ -120,3 +121,28 @@ CRASH = Verdict("crash", failure=Failure("KeyError", "no kernel"))
 def test_a_repro_is_confirmed_by_its_own_failure(bug, sort, size, confirmed):
     script = f'print(\'[["{sort}", {size}, "words"]]\')\nraise KeyError'
     assert confirm(script, bug, [SMALL]).confirmed == confirmed
+
+
+class Drawing(torch.nn.Module):
+    """A private remark."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.full((width,), 0.7316))
+
+    def forward(self, x):
+        unneeded = x.cos()  # noqa: F841
+        return x * self.gain * random.sample(range(1, 9), 1)[0]
+
+
+def test_a_bug_that_needs_the_users_python_gets_a_repro_of_that_source(tmp_path):
+    model = torch.nn.Sequential(
+        torch.nn.Tanh(), Drawing(8)
+    ).eval()  # pytorch#197085: drawn once, while tracing
+    random.seed(1)
+    found = diagnose(
+        model, [(torch.randn(4, 8),) for _ in range(3)], options={"backend": "eager"}, progress=False
+    )
+    assert found.repro.confirmed and found.repro.holds_code and "some of your source" in repr(found)
+    script = found.save(tmp_path).with_name("repro.py").read_text()
+    assert "random.sample" in script and not any(x in script for x in ("unneeded", "private remark", "Tanh"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +98,11 @@ def diagnose(
                 chosen.check()
             if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
                 raise SetupError(f"The timeout is a number of seconds above 0, not {timeout!r}.")
-            if budget is not None and not (isinstance(budget, int | float) and 0 < budget < 1):
+            if budget is not None and not (isinstance(budget, Real) and 0 < budget < 1):
                 raise SetupError(
                     f"The budget is a share between 0 and 1, such as 0.02 for 2%, not {budget!r}."
                 )
-            how = bool(backend), locate_only, verdict_only, timeout, gradients, budget
+            how = bool(backend), locate_only, verdict_only, timeout, gradients, budget and float(budget)
             request = Request(model, args, kwargs, chosen, dtype, reference, inputs, scratch, *how)
             if absent := request.absent():
                 return replace(latest, outcome="skipped", summary=absent)

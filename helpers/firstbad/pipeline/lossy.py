@@ -87,7 +87,8 @@ class Lossy(Compiled):
         tell("pairing the layers of the two files")
         model = self.model
         has_clips = any(node.op == "Clip" for node in model.reference.nodes)
-        pairing = Pairing(spelt_out(model.net, has_clips), model.reference, model.reference_feeds[0])
+        ours, theirs = (spelt_out(net, has_clips) for net in (model.net, model.reference))
+        pairing = Pairing(ours, theirs, model.reference_feeds[0])
         self.layers = layers = Layers(
             pairing.run({k: x.dtype for k, x in model.feeds[0].items() if is_float(x)})
         )

@@ -87,7 +87,7 @@ class Request:
         )
 
     def _load_beside_torch(self, feeds: list[Any]) -> Model:
-        from firstbad.subjects.onnx.against_torch import AgainstTorch, as_torchs
+        from firstbad.subjects.file_against_torch import AgainstTorch, as_torchs
         from firstbad.subjects.onnx.net import Net
 
         net = Net.load(path := existing(self.model))

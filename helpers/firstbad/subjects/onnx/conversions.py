@@ -17,7 +17,7 @@ from firstbad.search.contracts import Node, inputs_of
 from firstbad.subjects.onnx.net import Net, Port, every_node
 from firstbad.subjects.onnx.unoptimised import Feed, Part
 
-NARROW = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+NARROW: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 ROUNDS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "Cast"}
 FEW_BITS = re.compile("MatMulNBits|MatMulBnb4|GatherBlockQuantized")
 DYNAMIC = re.compile("DynamicQuantize.*")

@@ -199,13 +199,10 @@ def reason(layers: Layers, layer: Layer, exact: Values) -> str:
     net = layers.lossy_parts[layer].net
     floats = [x for x in (*layers.lossy_parts[layer].inputs, *layer.outputs) if is_float(exact[x])]
     got = layers.run_lossy(layer, exact)
-    if "float16" in narrow_types(net, got.values()) or np.float16 in map(layers.pairing.narrow.get, floats):
+    narrow = [dtype.name for name, dtype in layers.pairing.narrow.items() if name in floats]
+    if layer.theirs and "float16" in (*narrow_types(net), *narrow):
         inside = Part(layers.reference, layer.theirs, [x for node in layer.theirs for x in node.makes])
-        values = (
-            [*map(exact.get, floats), *inside.run(layers.float_feed(layer, exact)).values()]
-            if layer.theirs
-            else []
-        )
+        values = [*(exact[name] for name in floats), *inside.run(layers.float_feed(layer, exact)).values()]
         if found := _out_of_float16([each for each in values if is_float(each) and each.size]):
             return found
     if (other := unsigned(net)) is not net:

@@ -147,7 +147,8 @@ class Layers:
         self, feed: Mapping[str, Any], lossy: Collection[Layer], in_float: Values | None = None
     ) -> Values:
         """With only those layers lossy. Given the values `in_float`, those that stay so are not computed."""
-        values, changed = {**feed, **(in_float or {})}, set()
+        values = {**feed, **(in_float or {})}
+        changed: set[str] = set()
         for layer in self.all:
             if layer in lossy or not in_float or not changed.isdisjoint(layer.sources.values()):
                 values |= (self.run_lossy if layer in lossy else self.run_float)(layer, values)
@@ -196,7 +197,7 @@ class Layers:
             self.reference.protos[node.index]
             for node in layer.theirs
             if node.makes[0] in self.pairing.activations
-            or any(np.ndim(weights.get(x)) > 1 for x in node.reads)
+            or any(np.ndim(weights.get(x, 0)) > 1 for x in node.reads)
         ]
         names = [each.name or each.output[0] for each in protos if is_float(values[each.output[0]])]
         # ONNX Runtime's dynamic quantiser first turns a Gemm into a MatMul, and goes by that one's name.

@@ -235,7 +235,7 @@ class Pairing:
         known = dict.fromkeys(name for name in read if name in self.activations)
         # A factor for each channel is likely undone by the next layer's weights, as SmoothQuant does.
         rescales = any(
-            np.size(self.ours.net.weights.get(x)) > 1
+            np.size(self.ours.net.weights.get(x, 0)) > 1
             for y in nodes
             if y.op in ("Mul", "Div")
             for x in y.reads
