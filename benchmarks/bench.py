@@ -16,7 +16,7 @@ from chart import draw
 from contenders import CONTENDERS, NNCF
 from filelock import FileLock, Timeout
 from measure import measure
-from subjects import PRETRAINED
+from subjects import PRETRAINED, SUBJECTS
 
 ROOT = Path(__file__).parents[1]
 MODEL_FILE = """import subjects
@@ -51,7 +51,7 @@ ROWS = [
         Row(f"healthy, {x}", f"{x}: healthy", f"{x}: plain", goal=1 / 2)
         for x in ("file", "export", "inductor")
     ),
-    Row("an int8 file within a budget", "int8: mend", "int8: NNCF", ("resnet-50", "MiniLM"), goal=3),
+    Row("an int8 file within a budget", "int8: mend", "int8: NNCF", ("resnet-18", "MiniLM"), goal=3),
     Row("culprit, gradients", "training: culprit", "training: plain", goal=1 / 2),
     *(Row(f"growth, {x}", f"{x}: culprit", f"{x}: plain", GROWING) for x in ("export", "inductor")),
     Row("a billion parameters", "inductor: culprit", "inductor: plain", ("llama-1B",)),
@@ -65,7 +65,7 @@ def prepare(subject: str, folder: Path) -> None:
     """Downloads and the two .onnx files are what every tool starts from, so they are not timed."""
     folder.mkdir()
     (folder / "model.py").write_text(MODEL_FILE.format(subject), encoding="utf-8")
-    if subject in PRETRAINED:
+    if subject and SUBJECTS[subject].source:
         code = f"import pathlib, subjects; subjects.write_onnx({subject!r}, pathlib.Path({str(folder)!r}))"
         subprocess.run(
             [sys.executable, "-c", code], cwd=Path(__file__).parent, check=True, capture_output=True

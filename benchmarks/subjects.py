@@ -21,12 +21,13 @@ SUBJECTS = {
     "resnet-50": Subject("microsoft/resnet-50", "resnet.encoder.stages.0.layers.1.layer.0"),  # early
     "distilgpt2": Subject("distilbert/distilgpt2", "transformer.h.3.mlp"),  # in the middle
     "MiniLM": Subject("sentence-transformers/all-MiniLM-L6-v2", "encoder.layer.5.intermediate"),  # late
+    "resnet-18": Subject("microsoft/resnet-18", "resnet.encoder.stages.0.layers.1.layer.0"),
     "llama": llama(2, 64),
     "llama-deep": llama(20, 64),
     "llama-long": llama(2, 640),
     "llama-1B": llama(16, 512, width=2048, vocabulary=32000),
 }
-PRETRAINED = [name for name, each in SUBJECTS.items() if each.source]
+PRETRAINED = ["resnet-50", "distilgpt2", "MiniLM"]
 
 
 def healthy(name: str) -> tuple[Any, dict[str, Any]]:

@@ -220,6 +220,19 @@ def test_a_fault_is_told_from_the_loss_even_within_the_budget(tmp_path, kind, we
     assert found.save(tmp_path / "out").with_name("issue.md").exists()
 
 
+def test_a_dropped_node_is_blamed_on_its_own_layer(tmp_path):
+    def drop(model):
+        bias = next(each for each in model.graph.node if each.name == "/body/fc2/Add")
+        bias.op_type = "Identity"
+        del bias.input[1]
+
+    path, original = converted(tmp_path, "dynamic")
+    edit(path, drop)
+    assert modules(diagnose(path, FEEDS, reference=original, locate_only=True, progress=False)) == [
+        "body.fc2"
+    ]
+
+
 def test_clipping_is_named_and_made_up_inputs_do_not_count_for_it(tmp_path):
     path, original = converted(tmp_path, "qdq", scale=0.05)
     found = diagnose(path, FEEDS, reference=original, locate_only=True, progress=False)
@@ -293,7 +306,7 @@ def test_a_large_channel_hides_no_fault_in_the_others(tmp_path):
     assert [each.module for each in found.culprits if each.stage == "model file"] == ["body.fc3"]
 
 
-@pytest.mark.parametrize("kind", ["operators", "qdq", "all float16"])
+@pytest.mark.parametrize("kind", ["operators", "qdq", "float16"])
 def test_a_mended_file_can_be_mended_again_and_serve_as_a_reference(tmp_path, kind):
     path, original = converted(tmp_path, kind)
     again = tmp_path / "again.onnx"

@@ -214,7 +214,15 @@ class Pairing:
     def _partner(self, name: str, value: Any) -> str | None:
         if not (errors := self._candidates(name, value)):
             return None
-        nodes, least = self._since_the_last_pair(name), min(errors.values())
+        nodes = self._since_the_last_pair(name)
+        # To pair it with its own input says that the reference lacks this step, which needs good evidence.
+        inputs = {self.pairs.get(x) for node in nodes for x in node.reads} - {name}
+        errors = {
+            x: error
+            for x, error in errors.items()
+            if x not in inputs or (name not in errors and error < NEAR / 3)
+        } or errors
+        least = min(errors.values())
         if least > NEAR / 10 and self._agrees_later(name, least):
             return None
         good = [x for x, error in errors.items() if least > NEAR or error <= AS_GOOD * least + EXACT]
