@@ -182,7 +182,10 @@ class Pairing:
         """With the error of each."""
         nodes = self._since_the_last_pair(name)
         kinds, errors = self.ours.next_kinds(name), {}
-        for each in self._within_reach(nodes):
+        # Its namesake in the same module is out of reach where the model has lost a whole branch.
+        theirs = self.theirs.makers.get(name)
+        is_renumbered = not theirs or not nodes[-1].scope or theirs.scope != nodes[-1].scope
+        for each in [*self._within_reach(nodes), *([] if is_renumbered else [name])]:
             want, is_namesake = self.values[each], each == name
             fits = bool(kinds) and kinds == self.theirs.next_kinds(each)
             if isinstance(value, np.ndarray) and isinstance(want, np.ndarray) and value.shape == want.shape:
