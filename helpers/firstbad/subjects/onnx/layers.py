@@ -38,6 +38,8 @@ class Layer:
 
     @property
     def module(self) -> str | None:
+        if len(products := [x for x in self.theirs if PRODUCTS.fullmatch(x.op)]) > 1:
+            return module_of(products)
         named = [x for x in (self.main, *reversed(self.ours)) if x.scope and x.op not in ROUNDS]
         return module_of(named[:1])
 
