@@ -45,7 +45,8 @@ class Loss:
         elif self.is_lost != (self.error > LOST):
             words += f" ({self.of_the_answer:.3g} without its {'offset' if self.is_lost else 'padding'})"
         top = f", and {self.changed} of {self.rows} top choices changed" if self.rows else ""
-        return f"{words}, with cosine {self.cosine:.6g}{top}"
+        cosine = f"{self.cosine:.3f}" if self.cosine < 0.9995 else "above 0.999"
+        return f"{words}, with cosine {cosine}{top}"
 
 
 def loss_of(got: Sequence[Leaves], want: Sequence[Leaves], feeds: Sequence[Leaves] = ()) -> Loss:

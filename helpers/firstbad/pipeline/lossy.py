@@ -253,10 +253,12 @@ class Lossy(Compiled):
         main, why = layer.main, self._why(layer)
         ops = [node.op for node in layer.theirs or layer.ours if node.op not in ROUNDS and not node.is_view]
         detail = f"By itself it costs {self.costs[layer]:.2g} at the outputs" + f", through {why}" * bool(why)
-        source = shorten(main.source) if main.source else None
-        stage = "model file" if layer in self.faulty else STAGE
-        ops = list(dict.fromkeys(ops)) or [main.op]
-        return Culprit(layer.module, ops, source, main.code, "wrong", detail, stage, cost=self.costs[layer])
+        found = Culprit(layer.module, list(dict.fromkeys(ops)) or [main.op], None, detail=detail, stage=STAGE)
+        if layer in self.faulty:  # no line is to blame for a loss
+            found = replace(
+                found, source=main.source and shorten(main.source), code=main.code, stage="model file"
+            )
+        return replace(found, cost=self.costs[layer])
 
     def repro(self, meanwhile: Callable[[], object]) -> Repro | None:
         """Seeded weights would have neither the loss nor the fault."""

@@ -1,5 +1,7 @@
 """The plot of a lossy file: what each layer costs at the outputs."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import PercentFormatter
@@ -26,7 +28,9 @@ def plot_costs(table: pd.DataFrame, budget: float | None) -> Plot:
             axes.bar_label(bars, figures, padding=2, fontsize=9)
     if budget:
         axes.axvline(budget, color=INK, linestyle=":", label="the budget for all")
-    names = [_name(*each) for each in rows[["module", "node", "operation"]].itertuples(index=False)]
+    names = _shortened(
+        [next(filter(None, x)) for x in rows[["module", "node", "operation"]].fillna("").to_numpy()]
+    )
     axes.set_yticks(rows.index, names, fontsize=9)
     axes.set(xlim=(0, longest * 1.25), ylim=(len(rows) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -42,6 +46,15 @@ def plot_costs(table: pd.DataFrame, budget: float | None) -> Plot:
     return figure
 
 
-def _name(module: object, node: str, operation: str) -> str:
-    name = module if isinstance(module, str) and module else node or operation
-    return plain(name if len(name) <= LONGEST_NAME else f"…{name[1 - LONGEST_NAME :]}")
+def _shortened(names: list[str]) -> list[str]:
+    """A long one loses the words that most of the others have too, and keeps its numbers."""
+    counts = Counter(word for name in names for word in dict.fromkeys(name.split(".")) if not word.isdigit())
+    short = []
+    for name in names:
+        words = name.split(".")
+        for common, _ in counts.most_common():
+            if len(".".join(words)) > LONGEST_NAME and sum(not x.isdigit() and x != common for x in words):
+                words = [word for word in words if word != common]
+        kept = ".".join(words)[-LONGEST_NAME:]
+        short.append(plain(kept if kept == name else f"…{kept}"))
+    return short
