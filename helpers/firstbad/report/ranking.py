@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import PercentFormatter
 
 from firstbad.report.plots import Plot, label, legend, plain
 from firstbad.report.style import BLUE, INK, VERMILION
@@ -25,7 +24,7 @@ def plot_costs(table: pd.DataFrame, budget: float | None) -> Plot:
             figures = [
                 f"{float(f'{x:.2g}') * 100:g}%" if x < np.inf else "NaN, inf" for x in rows["cost"][picked]
             ]
-            axes.bar_label(bars, figures, padding=2, fontsize=9)
+            axes.bar_label(bars, figures, padding=3, fontsize=9, bbox={"fc": "white", "lw": 0, "pad": 1})
     if budget:
         axes.axvline(budget, color=INK, linestyle=":", label="the budget for all")
     names = _shortened(
@@ -33,7 +32,7 @@ def plot_costs(table: pd.DataFrame, budget: float | None) -> Plot:
     )
     axes.set_yticks(rows.index, names, fontsize=9)
     axes.set(xlim=(0, longest * 1.25), ylim=(len(rows) - 0.4, -0.6))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
     axes.locator_params(axis="x", nbins=4)
     title = (
         f"The {len(rows)} costliest of {len(table)} layers"

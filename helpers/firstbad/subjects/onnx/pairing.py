@@ -197,7 +197,7 @@ class Pairing:
                 errors[each] = np.inf
         return errors
 
-    def _agrees_later(self, name: str, error: float) -> bool:
+    def _agrees_later(self, name: str, shape: tuple[int, ...], error: float) -> bool:
         """Two exporters may take the same steps in another order, and differ only on the way."""
         before = dict(self._unpaired)
         try:
@@ -205,10 +205,9 @@ class Pairing:
                 reader = next(iter(self.ours.readers[name]), None)
                 if not reader or _products(self._since_the_last_pair(name := reader.makes[0])):
                     return False
-                if (
-                    min(self._candidates(name, self._run(reader).get(name)).values(), default=1)
-                    < min(error, NEAR) / 10
-                ):
+                value = self._run(reader).get(name, ())
+                errors = self._candidates(name, value).values() if np.shape(value) == shape else ()
+                if min(errors, default=1) < min(error, NEAR) / 10:
                     return True
             return False
         finally:
@@ -226,7 +225,8 @@ class Pairing:
             if x not in inputs or (name not in errors and error < NEAR / 3)
         } or errors
         least = min(errors.values())
-        if least > NEAR / 10 and self._agrees_later(name, least):
+        is_doubtful = least > (NEAR if name in errors else NEAR / 10)
+        if is_doubtful and self._agrees_later(name, np.shape(value), least):
             return None
         good = [x for x, error in errors.items() if least > NEAR or error <= AS_GOOD * least + EXACT]
         if name not in good and least > NEAR:  # with no values to go by, a product must stand for a product
