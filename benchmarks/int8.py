@@ -50,8 +50,9 @@ def quantise() -> None:
 
     model, feeds = onnx.load("reference.onnx"), calls()
     how = {"model_type": nncf.ModelType.TRANSFORMER} if "input_ids" in feeds[0] else {}
-    # As its own search has it: weights that can be put back.
-    settings = nncf.AdvancedQuantizationParameters(backend_params={"compress_weights": False})
+    # So that its own search can put a layer back whole: that undoes neither of these.
+    whole = {"backend_params": {"compress_weights": False}, "disable_bias_correction": True}
+    settings = nncf.AdvancedQuantizationParameters(**whole)
     onnx.save(nncf.quantize(model, nncf.Dataset(feeds), advanced_parameters=settings, **how), "int8.onnx")
     Path("budget.txt").write_text(f"{SHARE * error_of(Path('int8.onnx'), Path()):.2g}", encoding="utf-8")
 
