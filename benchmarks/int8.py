@@ -65,11 +65,12 @@ def restore() -> None:
     model, feeds = onnx.load("reference.onnx"), calls()
     original = onnxruntime.InferenceSession("reference.onnx")
     wanted = {id(feed): original.run(None, feed) for feed in feeds}
+    latest: list[Any] = [None, None]
 
     def metric(candidate: Any, given: Any) -> tuple[float, list[float]]:
-        given = list(given)
-        is_built = hasattr(candidate, "run")
-        session = candidate if is_built else onnxruntime.InferenceSession(candidate.SerializeToString())
+        if latest[0] is not candidate:  # it asks for one call at a time, and need not pay for a session each
+            latest[:] = candidate, onnxruntime.InferenceSession(candidate.SerializeToString())
+        session, given = latest[1], list(given)
         each = errors(session, given, [wanted[id(feed)] for feed in given])
         return 1 - max(each), [1 - error for error in each]
 
