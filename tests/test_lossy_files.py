@@ -247,7 +247,11 @@ def test_an_overflow_of_float16_is_named(tmp_path):
     found = diagnose(path, FEEDS, reference=original, progress=False)
     assert {*found.table["module"][:2]} == {"body.fc3", "body.fc4"}
     assert found.table["reason"][0].startswith("overflow")
-    assert (found.outcome == "clean") == (plain_error(path, original) < 0.4)
+    assert (found.outcome, modules(found)) == (
+        "wrong",
+        ["body.fc3", "body.fc4"],
+    ) and found.workaround.verified
+    assert ("hides that overflow" in repr(found)) == (plain_error(path, original) < 0.4)
 
 
 def test_a_backend_that_adds_its_own_error_is_not_excused_by_the_loss(tmp_path):

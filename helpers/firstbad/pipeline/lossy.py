@@ -56,13 +56,18 @@ class Lossy(Compiled):
             return self._judge_the_backend(got)
         self.loss = loss = loss_of(got, self.want, self.model.feeds)
         self._take_apart()
-        whole = loss_of([self._outputs(0, self.layers.lossy)], self.want[:1])
-        is_worse = loss_of(got[:1], self.want[:1]).error > BACKENDS_SHARE * whole.error + expected_loss.LEAST
+        by_layers = self._outputs(0, self.layers.lossy)
+        own, seen = (loss_of([each], self.want[:1], self.feeds) for each in (by_layers, got[0]))
+        is_worse = not by_layers or seen.error > BACKENDS_SHARE * own.error + expected_loss.LEAST
         if is_worse and (found := self._judge_the_backend()).outcome != "clean":
             return found
+        is_hidden = (
+            bool(by_layers) and "float16" in self.model.conversions and own.error == np.inf > loss.error
+        )
+        self.loss = own if is_hidden else loss
         self.of_the_backend, self.has_repros = False, False
-        self.verdict = Verdict("wrong" if self.faulty or not self._is_good(loss) else "clean")
-        return self._in_words(whole)
+        self.verdict = Verdict("wrong" if self.faulty or not self._is_good(self.loss) else "clean")
+        return self._in_words(is_hidden)
 
     def _run(self, model: OnnxModel, backend: Backend | None = None) -> list[Leaves] | Verdict:
         result = self.runner.attempt(partial(_results, model, backend or self.runner.backend))
@@ -126,7 +131,8 @@ class Lossy(Compiled):
     def _is_good(self, loss: Loss) -> bool:
         return self._share(loss) <= 1
 
-    def _in_words(self, layer_by_layer: Loss) -> Diagnosis:
+    def _in_words(self, is_hidden: bool) -> Diagnosis:
+        """An overflow `is_hidden` where the backend computes in float32 between the file's layers."""
         loss, budget, kinds = self.loss, self.request.budget, " and ".join(self.model.conversions)
         if self.faulty:
             says = f"has a fault that {kinds} cannot explain"
@@ -134,19 +140,20 @@ class Lossy(Compiled):
             says = f"{'loses' if loss.is_lost else 'keeps'} the answer in {kinds}"
         else:
             says = f"is {'within' if self._is_good(loss) else 'over'} the budget of {budget:g} in {kinds}"
-        found = self.in_words("")
+        found, title = self.in_words(""), self.runner.backend.title
         notes = [*self.model.notes(), *notes_on_digits(self.request, self.model, self.verdict)]
-        if self._is_good(loss) and layer_by_layer.error > max(LOST, BACKENDS_SHARE * loss.error):
+        if is_hidden:
             notes.append(
-                "Here the backend computes more finely than the file says. With each layer in its own type, "
-                f"as on a GPU, {layer_by_layer}. The table shows where."
+                f"Here {title} hides that overflow, since it computes more finely than the file says."
             )
         if not self.faulty:
+            explained = sum(not check.is_a_fault for check in self.checks.values())
             limit = f" With no --budget, a relative error of up to {LOST:g} passes." * (budget is None)
             notes.append(
-                f"Each of {len(self.checks)} lossy layers loses what its type and scales explain.{limit}"
+                f"{explained} of {len(self.checks)} lossy layers lose what their types and scales explain.{limit}"
             )
-        summary = f"On {self.runner.backend.title}, the file {says}: {loss}."
+        where = "With each layer's result in its own type, as on a GPU" if is_hidden else f"On {title}"
+        summary = f"{where}, the file {says}: {loss}."
         found = replace(found, summary=summary, detail=str(loss), error=loss.error, notes=notes, rows=[])
         found = replace(found, is_a_loss=not self.faulty)
         return found if self.request.verdict_only else self._ranked(found)
