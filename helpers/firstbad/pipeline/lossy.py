@@ -147,11 +147,9 @@ class Lossy(Compiled):
                 f"Here {title} hides that overflow, since it computes more finely than the file says."
             )
         if not self.faulty:
-            explained = sum(not check.is_a_fault for check in self.checks.values())
+            explained = f"{sum(not x.is_a_fault for x in self.checks.values())} of {len(self.checks)}"
             limit = f" With no --budget, a relative error of up to {LOST:g} passes." * (budget is None)
-            notes.append(
-                f"{explained} of {len(self.checks)} lossy layers lose what their types and scales explain.{limit}"
-            )
+            notes.append(f"{explained} lossy layers lose what their types and scales explain.{limit}")
         where = "With each layer's result in its own type, as on a GPU" if is_hidden else f"On {title}"
         summary = f"{where}, the file {says}: {loss}."
         found = replace(found, summary=summary, detail=str(loss), error=loss.error, notes=notes, rows=[])
