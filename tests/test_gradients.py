@@ -203,3 +203,13 @@ def test_a_part_may_stray_as_far_as_eagers_own_do_where_many_kinks_are_crossed(f
     name = Gradient("the gradient of w")
     expected = Expected({name: eager.astype("f4")}, {name: truth}, spread=lambda *_: [spread])
     assert expected.compare({name: got.astype("f4")}).wrong == is_wrong
+
+
+@pytest.mark.parametrize(
+    ("error", "spread", "is_wrong"), [(0.018, 0.2, False), (0.018, 0.002, True), (0.2, 1, True)]
+)
+def test_a_loss_that_eager_gets_right_by_luck_is_judged_by_the_shaken_runs(error, spread, is_wrong):
+    expected = Expected(
+        {"loss": np.float32(12.001)}, {"loss": np.float64(12)}, spread=lambda *_: [np.array(spread)]
+    )
+    assert expected.compare({"loss": np.float32(12 + error)}).wrong == is_wrong

@@ -136,6 +136,8 @@ class Expected:
         ):
             return found
         if whole.wrong:
+            if parts.is_lucky_in_eager(values, self.spread(name, "")):
+                return replace(whole, excess=1.0, sensitivity=parts.BY_LUCK)
             if not parts.is_slight_rounding(values, self.spread(name, "")):
                 return whole
             whole = replace(whole, excess=1.0, sensitivity=parts.SLIGHT)

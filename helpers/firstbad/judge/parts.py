@@ -28,6 +28,7 @@ OF_A_SLICE = 6 / 16  # the root mean square of many elements is steadier than on
 SMALLEST_SLICE = 16
 OF_A_WHOLE = 1 / 25  # of the shaking of a wide dtype, which leaves 40 times its rounding
 SLIGHT = 1e-3  # of the values. Only so much can be put down to a less exact way of computing them
+BY_LUCK = 0.01  # of a few values. Only so much can be put down to eager's luck
 JUMPS = 0.02  # of a gradient. Only so much can be put down to kinks that rounding has crossed
 NO_DIGITS = 0.25  # noise of this share of a value leaves nothing to judge it by
 FARTHEST = 0.4  # from eager, as a share of the values. No rounding excuses more
@@ -101,6 +102,14 @@ def is_slight_rounding(values: Values, estimates: Iterable[np.ndarray]) -> bool:
         all(error <= OF_A_WHOLE * most for error, most in zip(errors, norms(spread.ravel()), strict=True))
         for spread in islice(estimates, 3)
     )
+
+
+def is_lucky_in_eager(values: Values, estimates: Iterable[np.ndarray]) -> bool:
+    """A loss is one sample of the noise, which under autocast is far more than its own dtype suggests."""
+    error, size = abs(values.got - values.truth).max(), abs(values.truth).max()
+    if values.truth.size >= SMALLEST_SLICE or not SLIGHT * size < error <= BY_LUCK * size:
+        return False
+    return any(error <= OF_A_SLICE * spread.max() for spread in estimates)
 
 
 def worst_part(whole: Comparison, values: Values, estimates: Iterable[np.ndarray]) -> Comparison:
