@@ -12,6 +12,7 @@ LOST = 0.4  # docs/quantized.md says how this was set
 FEW = 16  # elements. The error of fewer is large by chance, so all calls are taken together
 WIPED, DWARFED = 0.8, 30  # a channel's relative error, and how many times larger another channel is
 WORTH_KEEPING = 0.1  # a probability that is smaller may rightly round to 0
+SAMPLE = 8192  # elements
 FEWEST_CLASSES = 8  # to tell a common offset from the answer
 
 
@@ -128,6 +129,22 @@ def _worst_call(calls: Sequence[tuple[np.ndarray, np.ndarray]]) -> float:
         got, want = (np.concatenate([each[side].ravel() for each in calls]) for side in (0, 1))
         return _relative(got, want)
     return max((_relative(*each) for each in calls), default=0.0)
+
+
+def direction(got: Sequence[Leaves], want: Sequence[Leaves]) -> np.ndarray:
+    """A sample of the errors, with each output of each call scaled to a norm of 1. Such vectors add up."""
+    parts = [np.zeros(0)]
+    for ours, theirs in zip(got, want, strict=True):
+        for name, value in ((k, as_array(x)) for k, x in theirs.items() if as_array(x).dtype.kind == "f"):
+            found = as_array(ours[name]) if np.shape(ours.get(name, [[]])) == value.shape else value
+            picked = (
+                np.random.default_rng(0).integers(value.size, size=SAMPLE)
+                if value.size > SAMPLE
+                else slice(None)
+            )
+            a, b = _comparable(found.ravel()[picked], value.ravel()[picked])
+            parts.append(np.nan_to_num((a - b) / (np.linalg.norm(b) or 1), posinf=0, neginf=0))
+    return np.concatenate(parts)
 
 
 def distance(got: np.ndarray, want: np.ndarray) -> float:

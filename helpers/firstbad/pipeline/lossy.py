@@ -14,14 +14,14 @@ import numpy as np
 from firstbad.diagnosis import Diagnosis
 from firstbad.errors import SetupError
 from firstbad.judge.expected import Leaves
-from firstbad.judge.loss import LOST, Loss, loss_of
+from firstbad.judge.loss import LOST, Loss, direction, loss_of
 from firstbad.judge.outcomes import Failure, Verdict, shorten
 from firstbad.pipeline.compiled import Compiled
 from firstbad.pipeline.remedy import pasted
 from firstbad.pipeline.verdict import notes_on_digits
 from firstbad.records import MENDED, Culprit, Repro, Workaround
 from firstbad.search.contracts import Backend
-from firstbad.search.fewest import shortest_start, without_spares
+from firstbad.search.fewest import by_what_is_left, shortest_start, without_spares
 from firstbad.subjects.onnx import expected_loss
 from firstbad.subjects.onnx.conversions import ROUNDS, LossyPart, is_float, spelt_out
 from firstbad.subjects.onnx.layers import Layer, Layers, Values
@@ -168,12 +168,19 @@ class Lossy(Compiled):
         tell(f"ranking {len(layers.lossy)} layers")
         exact = [self.exact, *(layers.run(self.feeds[call], ()) for call in calls[1:])]
 
-        def cost(layer: Layer) -> float:
-            got = [self._outputs(call, [layer], exact[call]) for call in calls]
-            return loss_of(got, self.want[: len(calls)]).cost
+        def measure(layer: Layer) -> tuple[Loss, np.ndarray]:
+            got, want = [self._outputs(call, [layer], exact[call]) for call in calls], self.want[: len(calls)]
+            return loss_of(got, want), direction(got, want)
 
-        self.costs = dict(zip(layers.lossy, _in_threads(cost, layers.lossy), strict=True))
+        alone = dict(zip(layers.lossy, _in_threads(measure, layers.lossy), strict=True))
+        self.costs = {layer: loss.cost for layer, (loss, _) in alone.items()}
         self.ranking = sorted(self.costs, key=lambda layer: -self.costs[layer])
+        # Only small errors in floats add up. The other layers go back first, by their cost.
+        is_large = {
+            x: loss.cost > self.limit or bool(loss.mismatch and loss.cost) for x, (loss, _) in alone.items()
+        }
+        small = by_what_is_left({x: alone[x][1] for x in self.ranking if not is_large[x]})
+        self.to_put_back = [*filter(is_large.get, self.ranking), *small]
         self.reason = cache(lambda layer: expected_loss.reason(layers, layer, self.exact))
         is_out_of_range = self.ranking and self.reason(self.ranking[0]).startswith(("clipping", "overflow"))
         if is_out_of_range and self.model.is_made_up and found.outcome == "wrong" and not self.faulty:
@@ -224,7 +231,7 @@ class Lossy(Compiled):
                     return False
             return True
 
-        others = [layer for layer in self.ranking if layer not in given]
+        others = [layer for layer in self.to_put_back if layer not in given]
         rest = self._together(others) / self.limit
         kept = shortest_start(others, mends, guess=int((rest > 1).sum()))
         room = self.limit * max(1 - errors.get(kept, 0) ** 2, 0) ** 0.5
@@ -238,7 +245,7 @@ class Lossy(Compiled):
 
     def _with_more(self, share: float) -> tuple[Layer, ...]:
         """After a proof that came to that share of the limit."""
-        others = [layer for layer in self.ranking if layer not in self.kept]
+        others = [layer for layer in self.to_put_back if layer not in self.kept]
         rest = self._together(others)
         return (*self.kept, *others[: max(int((rest * min(share, 1.5) > rest[0]).sum()), 1)])
 

@@ -1,9 +1,25 @@
 """The fewest things that mend a model: modules or layers kept in a wide type, or optimisers kept off."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 type Mends[T] = Callable[[tuple[T, ...]], bool]  # is the model right with just these kept?
+
+
+def by_what_is_left[T](errors: Mapping[T, np.ndarray]) -> list[T]:
+    """Each in turn is the one whose removal leaves the least sum, since errors may add up or cancel."""
+    if not errors:
+        return []
+    vectors, names = np.stack(list(errors.values())), list(errors)
+    products, pending, order = vectors @ vectors.T, list(range(len(names))), []
+    with_the_sum = products.sum(axis=1)
+    while pending:
+        pending.remove(best := max(pending, key=lambda at: 2 * with_the_sum[at] - products[at, at]))
+        with_the_sum -= products[best]
+        order.append(names[best])
+    return order
 
 
 def shortest_start[T](ranked: Sequence[T], mends: Mends[T], guess: int) -> tuple[T, ...]:
