@@ -213,8 +213,8 @@ class Lossy(Compiled):
         ends = [end for end, (x, rest) in pairs if self.costs[x] > max(LEAST_TO_BLAME, STANDS_OUT * rest)]
         return self.ranking[: max(ends, default=0)]
 
-    def _choose(self) -> tuple[Layer, ...]:
-        """Errors add up much as independent ones do, which says where to start and what may be spare."""
+    def _choose(self, aim: float = 1.0) -> tuple[Layer, ...]:
+        """`aim` is a share of the limit. The costs say where to start, and which layers may be spare."""
         order, errors = list(self.choosing), {}
         is_ruined = self.request.budget is None and self.loss.is_lost
         given = list(dict.fromkeys([*self.faulty, *(self._standing_out() if is_ruined else ())]))
@@ -225,29 +225,25 @@ class Lossy(Compiled):
             for calls in batched(list(order), CORES):
                 got = _in_threads(lambda call: self._outputs(call, lossy), calls)
                 want, feeds = ([each[call] for call in calls] for each in (self.want, self.feeds))
-                errors[more] = max(errors[more], self._share(loss_of(got, want, feeds)))
+                errors[more] = max(errors[more], self._share(loss_of(got, want, feeds)) / aim)
                 if errors[more] > 1:
                     order.sort(key=lambda call: call not in calls)  # those that fail are tried first
                     return False
             return True
 
         others = [layer for layer in self.to_put_back if layer not in given]
-        rest = self._together(others) / self.limit
+        rest = self._together(others) / (aim * self.limit)
         kept = shortest_start(others, mends, guess=int((rest > 1).sum()))
-        room = self.limit * max(1 - errors.get(kept, 0) ** 2, 0) ** 0.5
+        room = aim * self.limit * max(1 - errors.get(kept, 0) ** 2, 0) ** 0.5
         spare = [x for x in kept[-2::-1] if len(kept) <= FEW_KEPT or self.costs[x] <= 2 * room]
-        return (*given, *without_spares(kept, spare, mends))
+        kept = without_spares(kept, spare, mends)
+        self.reached = aim * (errors.get(kept) or 1)
+        return (*given, *kept)
 
     def _together(self, layers: Sequence[Layer]) -> np.ndarray:
         """For each of them, the error that it and those after it are likely to make."""
         squares = np.square(np.minimum([self.costs[each] for each in layers], 1e3))
         return np.sqrt(squares[::-1].cumsum()[::-1])
-
-    def _with_more(self, share: float) -> tuple[Layer, ...]:
-        """After a proof that came to that share of the limit."""
-        others = [layer for layer in self.to_put_back if layer not in self.kept]
-        rest = self._together(others)
-        return (*self.kept, *others[: max(int((rest * min(share, 1.5) > rest[0]).sum()), 1)])
 
     def locate(self, found: Diagnosis) -> Diagnosis:
         if self.of_the_backend:
@@ -290,7 +286,7 @@ class Lossy(Compiled):
                 return replace(self._blaming(found), workaround=workaround, mended=files, notes=notes)
             if len(self.kept) == len(self.ranking):
                 break
-            self.kept = self._with_more(self._share(loss))
+            self.kept = self._choose(self.reached / min(self._share(loss), 2))
         least = f"Even with {len(self.kept)} of {len(self.costs)} layers in float, {loss}."
         return replace(found, notes=[*found.notes, least])
 
