@@ -213,32 +213,36 @@ class Lossy(Compiled):
         ends = [end for end, (x, rest) in pairs if self.costs[x] > max(LEAST_TO_BLAME, STANDS_OUT * rest)]
         return self.ranking[: max(ends, default=0)]
 
-    def _choose(self, aim: float = 1.0) -> tuple[Layer, ...]:
-        """`aim` is a share of the limit. The costs say where to start, and which layers may be spare."""
-        order, errors = list(self.choosing), {}
-        is_ruined = self.request.budget is None and self.loss.is_lost
+    def _share_with(self, kept: Collection[Layer], calls: list[int]) -> float:
+        """Of the limit. It stops at calls that are over it, and puts those first for the next time."""
+        tell("choosing the layers to put back in float")
+        lossy, share = {*self.layers.lossy} - {*kept}, 0.0
+        for some in batched(list(calls), CORES):
+            got = _in_threads(lambda call: self._outputs(call, lossy), some)
+            want, feeds = ([each[call] for call in some] for each in (self.want, self.feeds))
+            if (share := max(share, self._share(loss_of(got, want, feeds)))) > 1:
+                calls.sort(key=lambda call: call not in some)
+                break
+        return share
+
+    def _choose(self) -> tuple[Layer, ...]:
+        """The costs say where to start, and which layers may be spare."""
+        is_ruined, calls = self.request.budget is None and self.loss.is_lost, list(self.choosing)
         given = list(dict.fromkeys([*self.faulty, *(self._standing_out() if is_ruined else ())]))
-
-        def mends(more: tuple[Layer, ...]) -> bool:
-            tell("choosing the layers to put back in float")
-            lossy, errors[more] = {*self.layers.lossy} - {*given, *more}, 0.0
-            for calls in batched(list(order), CORES):
-                got = _in_threads(lambda call: self._outputs(call, lossy), calls)
-                want, feeds = ([each[call] for call in calls] for each in (self.want, self.feeds))
-                errors[more] = max(errors[more], self._share(loss_of(got, want, feeds)) / aim)
-                if errors[more] > 1:
-                    order.sort(key=lambda call: call not in calls)  # those that fail are tried first
-                    return False
-            return True
-
+        share = cache(lambda more: self._share_with([*given, *more], calls))
         others = [layer for layer in self.to_put_back if layer not in given]
-        rest = self._together(others) / (aim * self.limit)
-        kept = shortest_start(others, mends, guess=int((rest > 1).sum()))
-        room = aim * self.limit * max(1 - errors.get(kept, 0) ** 2, 0) ** 0.5
+        guess = int((self._together(others) > self.limit).sum())
+        kept = shortest_start(others, lambda more: share(more) <= 1, guess)
+        room = self.limit * max(1 - share(kept) ** 2, 0) ** 0.5
         spare = [x for x in kept[-2::-1] if len(kept) <= FEW_KEPT or self.costs[x] <= 2 * room]
-        kept = without_spares(kept, spare, mends)
-        self.reached = aim * (errors.get(kept) or 1)
-        return (*given, *kept)
+        return (*given, *without_spares(kept, spare, lambda more: share(more) <= 1))
+
+    def _with_more(self, fewest: int) -> tuple[Layer, ...]:
+        """After a proof that failed. The calls that were held back now say how many, but never which."""
+        others = [layer for layer in self.to_put_back if layer not in self.kept]
+        kept, calls = (*self.kept, *others[:fewest]), list(range(len(self.feeds)))[::-1]
+        more = shortest_start(others[fewest:], lambda more: self._share_with([*kept, *more], calls) <= 1, 0)
+        return (*kept, *more)
 
     def _together(self, layers: Sequence[Layer]) -> np.ndarray:
         """For each of them, the error that it and those after it are likely to make."""
@@ -275,22 +279,22 @@ class Lossy(Compiled):
     def remedy(self, found: Diagnosis) -> Diagnosis:
         if self.of_the_backend:
             return super().remedy(found)
-        for _ in range(MOST_PROOFS):
+        for failed in range(MOST_PROOFS):
             tell(f"running the file with {len(self.kept)} layers in float")
             path = self.layers.mended(self.kept).save_whole(self.request.scratch / MENDED)
             if isinstance(got := self._run(self.model.with_file(path)), Verdict):
                 return replace(found, notes=[*found.notes, f"The mended file fails, with {got.detail}"])
             if self._is_good(loss := loss_of(got, self.want, self.feeds)):
                 files = {each.name: each.read_bytes() for each in self.request.scratch.glob("mended.*")}
-                workaround, notes = self._workaround(got, loss), [*found.notes, HOLDS_WEIGHTS]
+                workaround, notes = self._workaround(got, loss, bool(failed)), [*found.notes, HOLDS_WEIGHTS]
                 return replace(self._blaming(found), workaround=workaround, mended=files, notes=notes)
             if len(self.kept) == len(self.ranking):
                 break
-            self.kept = self._choose(self.reached / min(self._share(loss), 2))
+            self.kept = self._with_more(fewest=2**failed)
         least = f"Even with {len(self.kept)} of {len(self.costs)} layers in float, {loss}."
         return replace(found, notes=[*found.notes, least])
 
-    def _workaround(self, got: Sequence[Leaves], loss: Loss) -> Workaround:
+    def _workaround(self, got: Sequence[Leaves], loss: Loss, has_grown: bool) -> Workaround:
         kept = [layer for layer in self.layers.lossy if layer in self.kept]
         if not self.request.is_against_torch:
             names = [name for layer in kept for name in self.layers.names_of(layer)]
@@ -306,6 +310,7 @@ class Lossy(Compiled):
             unseen = loss_of(got[-held_back:], self.want[-held_back:]).error
             calls = "the last call" if held_back == 1 else f"the last {held_back} calls"
             sentence += f" On {calls}, which they were not chosen by, its error is {unseen:.2g}."
+            sentence += " A shorter list failed that proof." if has_grown else ""
         return Workaround(text, True, sentence, loss.error)
 
 
