@@ -99,6 +99,7 @@ def by_call(model, **settings):
 @pytest.mark.parametrize("way", [torch.compile, by_method, by_forward, by_call])
 @pytest.mark.parametrize(("backend", "outcome"), [(doubling, "wrong"), (faithful, "clean")])
 def test_each_way_to_compile_is_seen_with_its_settings(way, backend, outcome):
+    torch.compiler.reset()  # earlier tests may have used up its limit on recompiling this forward
     compiled = way(Apply(torch.sin), backend=backend)
     with watch(progress=False) as watched:
         result = compiled(X)

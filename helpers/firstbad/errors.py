@@ -11,7 +11,7 @@ NO_COMPILER = (
 )
 # As in pyproject.toml. Messages name the packages too, since a kernel has the helpers without their metadata.
 EXTRAS = {
-    "onnx": "onnx onnx-ir onnxscript onnxruntime",
+    "onnx": "onnx ml-dtypes onnx-ir onnxscript onnxruntime",
     "huggingface": "transformers",
     "dask": "distributed",
     "lab": "jupyterlab ipywidgets",
