@@ -138,7 +138,7 @@ def test_a_missing_extra_is_named_with_its_command(monkeypatch):
     monkeypatch.setattr("firstbad.errors.find_spec", lambda name: name == "torch")
     assert not_installed("torch") == ""
     assert not_installed("torch", "onnx_ir").endswith(
-        "firstbad[onnx]. Run `pip install onnx onnx-ir onnxscript onnxruntime`."
+        "firstbad[onnx]. Run `pip install onnx ml-dtypes onnx-ir onnxscript onnxruntime`."
     )
     mine = torch.__version__.partition("+")[0]
     assert not_installed("torch_tensorrt").endswith(f"`pip install torch-tensorrt torch=={mine}`.")

@@ -247,3 +247,16 @@ def test_a_record_keeps_live_runs_and_is_shown_as_recorded(tmp_path, monkeypatch
 def test_a_notebooks_page_says_beside_its_outcome_that_it_is_a_stand_in():
     page = notebook_page(nbformat.v4.new_notebook(), run("wrong", evidence="stand-in"))
     assert "stand-in" in page.partition("all runs")[2].partition("</p>")[0]
+
+
+def test_a_merge_keeps_each_folders_name_and_each_change_and_overwrites_no_last_copy(firstbad, tmp_path):
+    write_report(tmp_path / "run (2024)", run("wrong"))
+    write_report(tmp_path / "run (2025)", replace(run("clean"), environment="another"))
+    write_report(tmp_path / "last", run("wrong"))
+    said = firstbad("report", "run (2024)", "run (2025)", "last", "--out", "all/merged").said
+    assert "wrong → clean" in said and "clean → wrong" in said
+    merged = (tmp_path / "all/merged/results.json").read_text()
+    assert "run (2024)" in merged and "run (2025)" in merged
+    write_report(tmp_path / "all/new", run("clean"))
+    assert "which these sources lack" in firstbad("report", "all", "--out", "all/merged").said
+    assert (tmp_path / "all/merged/results.json").read_text() == merged

@@ -195,6 +195,8 @@ def report(sources: tuple[Path, ...], out: Path | None) -> None:
             click.echo(f"Left out: {problem}", err=True)
         if not merged.runs:
             raise SetupError("There is no run to report on.")
+        if any(out.resolve().is_relative_to(each.resolve()) for each in sources):
+            merged.check_loses_nothing(out)
         changed = merging.changes(merged.sources)
         for before, after in changed:
             is_of_the_fix = before.outcome == after.outcome

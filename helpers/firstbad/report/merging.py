@@ -51,7 +51,15 @@ class Merged:
                     self.left_out.append(str(error))
             # A run that was merged before keeps its origin.
             for origin_of_these, these in groupby(runs, key=lambda run: run.origin or origin):
-                self._keep(list(these), re.sub(r" \(\d+\)$", "", origin_of_these))
+                bare = re.sub(r" \(\d+\)$", "", origin_of_these)
+                is_numbered_here = any(run.origin == bare for run in runs)  # and not by its folder's name
+                self._keep(list(these), bare if is_numbered_here else origin_of_these)
+
+    def check_loses_nothing(self, out: Path) -> None:
+        """An earlier merge in `out` may be the last copy of a report whose own folder is gone."""
+        origins = {run.origin for run in read_report(out / RESULTS)} if (out / RESULTS).is_file() else set()
+        if lost := ", ".join(sorted(origins - {"", *(run.origin for run in self.runs)})):
+            raise SetupError(f"{out} holds runs from {lost}, which these sources lack. Choose another --out.")
 
     def _keep(self, runs: list[Run], name: str) -> None:
         """A report counts once, even if it also comes inside a merged one. Two of one name get numbers."""
@@ -118,13 +126,14 @@ def _files_in(source: Path) -> Iterator[Path]:
 def changes(sources: Sequence[Sequence[Run]]) -> list[tuple[Run, Run]]:
     """Runs of one notebook and parameters, in the same environment or on the same release, that differ."""
     pairs = []
-    latest: dict[tuple[str, ...], Run] = {}
-    for runs in sources:
+    latest: dict[tuple[str, ...], tuple[int, Run]] = {}
+    for number, runs in enumerate(sources):
         for run in runs:
-            earlier = next((latest[key] for key in _identities(run) if key in latest), None)
+            alike = [latest[key] for key in _identities(run) if key in latest]
+            _, earlier = max(alike, key=lambda each: each[0], default=(0, None))
             if earlier and (earlier.outcome, earlier.fix_verified) != (run.outcome, run.fix_verified):
                 pairs.append((earlier, run))
-        latest |= {key: run for run in runs for key in _identities(run)}
+        latest |= {key: (number, run) for run in runs for key in _identities(run)}
     return pairs
 
 

@@ -115,7 +115,11 @@ def finding(runs: Sequence[Run]) -> str:
         verified = sum(bool(run.fix_verified) for run in these)
         share = f"in {verified} of {len(these)} {'runs' if len(these) > 1 else 'run'}"
         if part:
-            sentences.append(f"the fix is verified on the stand-in, {share}, and is unproven on {part}")
+            sentences.append(
+                f"the fix is verified on the stand-in, {share}, and is unproven on {part}"
+                if verified
+                else "the fix is NOT verified, even on the stand-in"
+            )
         else:
             sentences.append(f"the fix is verified {share} that showed the bug")
     return " ".join(f"{each[0].upper()}{each[1:]}." for each in sentences)
